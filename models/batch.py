@@ -1,0 +1,31 @@
+"""The batch that our models take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Batch:
+    """It has the fields and methods of TorchRec's `Batch`, so TorchRec's models take it too."""
+
+    dense_features: torch.Tensor
+    """Floats, shaped (rows, dense features)."""
+    sparse_features: Any
+    """A `KeyedJaggedTensor` with a bag of ids for each feature and row."""
+    labels: torch.Tensor
+    """0 or 1 for each row."""
+
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
+        return Batch(*(part.to(device, non_blocking=non_blocking) for part in self._parts()))
+
+    def pin_memory(self) -> "Batch":
+        return Batch(*(part.pin_memory() for part in self._parts()))
+
+    def record_stream(self, stream: Any) -> None:
+        for part in self._parts():
+            part.record_stream(stream)
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.dense_features, self.sparse_features, self.labels

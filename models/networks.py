@@ -1,0 +1,155 @@
+"""DLRM (Naumov et al., 2019) and DCN-v2 (Wang et al., 2021)."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from . import torchrec_adapter
+from .batch import Batch
+from .tables import Table
+
+
+class Output(NamedTuple):
+    """What a step returns, detached from the graph."""
+
+    loss: torch.Tensor
+    logits: torch.Tensor
+    labels: torch.Tensor
+
+
+def _mlp(widths: Sequence[int]) -> nn.Sequential:
+    if min(widths) < 1:
+        raise ValueError(f"Every layer needs a width of 1 or more, but the widths are {widths}.")
+    layers = ((nn.Linear(fan_in, fan_out), nn.ReLU()) for fan_in, fan_out in pairwise(widths))
+    return nn.Sequential(*(module for layer in layers for module in layer))
+
+
+def _widths(tables: Sequence[Table]) -> list[int]:
+    """Return the width of each feature's embedding."""
+    if not tables:
+        raise ValueError("A model needs at least one Table.")
+    features = [feature for table in tables for feature in table.features]
+    for kind, names in (("table", [table.name for table in tables]), ("feature", features)):
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"The {kind} name {repeated[0]!r} occurs twice. Make each unique.")
+    return [table.dim for table in tables for _ in table.features]
+
+
+class _DotInteraction(nn.Module):
+    """The dense vector, then the dot product of each pair of vectors."""
+
+    pairs: torch.Tensor
+
+    def __init__(self, vectors: int, dim: int) -> None:
+        super().__init__()
+        self.vectors, self.dim = vectors, dim
+        first, second = torch.triu_indices(vectors, vectors, offset=1)
+        self.register_buffer("pairs", first * vectors + second, persistent=False)
+        self.width = dim + len(first)
+
+    def forward(self, joined: torch.Tensor) -> torch.Tensor:
+        stacked = joined.view(-1, self.vectors, self.dim)
+        products = torch.bmm(stacked, stacked.transpose(1, 2)).flatten(1)
+        return torch.cat([joined[:, : self.dim], products.index_select(1, self.pairs)], dim=1)
+
+
+class _CrossNetwork(nn.Module):
+    """Layers of x <- x0 * (U V x + b) + x."""
+
+    def __init__(self, width: int, layers: int, rank: int) -> None:
+        super().__init__()
+        self.width = width
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            for _ in range(layers)
+        )
+
+    def forward(self, joined: torch.Tensor) -> torch.Tensor:
+        crossed = joined
+        for layer in self.layers:
+            crossed = torch.addcmul(crossed, joined, layer(crossed))
+        return crossed
+
+
+class _ClickModel(nn.Module):
+    """Bottom MLP and embeddings, an interaction, a top MLP, and the logistic loss."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        bottom_widths: Sequence[int],
+        interaction: _DotInteraction | _CrossNetwork,
+        top_mlp: Sequence[int],
+        table_device: torch.device | str | None,
+    ) -> None:
+        super().__init__()
+        self.features = [feature for table in tables for feature in table.features]
+        self.embeddings = torchrec_adapter.bag_collection(tables, table_device)
+        self.bottom = _mlp(bottom_widths)
+        self.interaction = interaction
+        top_widths = [interaction.width, *top_mlp]
+        self.top = _mlp(top_widths)
+        self.head = nn.Linear(top_widths[-1], 1)
+
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
+        # Called first, so that the exchange of embeddings runs beside the bottom MLP.
+        pooled = self.embeddings(batch.sparse_features)
+        dense = self.bottom(batch.dense_features)
+        by_feature = pooled.to_dict()  # sharding changes the order of the columns
+        joined = torch.cat([dense, *(by_feature[name] for name in self.features)], dim=1)
+        logits = self.head(self.top(self.interaction(joined))).squeeze(1)
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels.float())
+        return loss, Output(loss.detach(), logits.detach(), batch.labels)
+
+
+class DLRM(_ClickModel):
+    """Predicts a click from the dot products of all pairs of embeddings.
+
+    `bottom_mlp` and `top_mlp` are hidden widths. Pass `table_device="meta"` before `shard`, so
+    that each rank allocates only its own shards.
+    """
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        dense_features: int = 13,
+        bottom_mlp: Sequence[int] = (128,),
+        top_mlp: Sequence[int] = (512, 256),
+        table_device: torch.device | str | None = None,
+    ) -> None:
+        widths = _widths(tables)
+        if len(set(widths)) > 1:
+            raise ValueError(
+                f"DLRM needs one dim for all tables, but they have {sorted(set(widths))}. "
+                "Make them equal, or use DCNv2."
+            )
+        bottom = [dense_features, *bottom_mlp, widths[0]]
+        interaction = _DotInteraction(len(widths) + 1, widths[0])
+        super().__init__(tables, bottom, interaction, top_mlp, table_device)
+
+
+class DCNv2(_ClickModel):
+    """Predicts a click with a stacked, low-rank cross network. Tables may differ in `dim`."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        *,
+        dense_features: int = 13,
+        bottom_mlp: Sequence[int] = (128,),
+        top_mlp: Sequence[int] = (512, 256),
+        cross_layers: int = 3,
+        cross_rank: int = 64,
+        table_device: torch.device | str | None = None,
+    ) -> None:
+        widths = _widths(tables)
+        if min(cross_layers, cross_rank) < 1:
+            raise ValueError("cross_layers and cross_rank must be 1 or more.")
+        bottom = [dense_features, *bottom_mlp, max(widths)]
+        interaction = _CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
+        super().__init__(tables, bottom, interaction, top_mlp, table_device)

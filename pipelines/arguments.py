@@ -1,0 +1,139 @@
+"""Finding a call's arguments in the batch, and checking later that they are the ones sent."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import nests
+from .torchrec_adapter import is_jagged, jagged_parts
+
+
+class _TensorStamp:
+    """Equal to another stamp of the same tensor with no in-place change in between."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        # An inference tensor has no version counter, so only its values can show a change.
+        self._state: Any = tensor.clone() if tensor.is_inference() else tensor._version
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _TensorStamp) or other._tensor is not self._tensor:
+            return False
+        if isinstance(self._state, torch.Tensor):
+            return torch.equal(self._state, other._state)
+        return bool(self._state == other._state)
+
+
+class Stamp:
+    """The state of a nest at one moment."""
+
+    def __init__(self, value: Any) -> None:
+        self._marks: dict[nests.Path, Any] = {}
+        self._caches: set[nests.Path] = set()
+        self.opaque: type | None = None
+        """The type of a part in which a change would go unseen."""
+        for path, node in nests.walk(value, is_jagged):
+            if is_jagged(node):
+                parts, empty_caches = jagged_parts(node)
+                self._marks.update({(*path, name): self._mark(p) for name, p in parts.items()})
+                self._caches.update((*path, name) for name in empty_caches)
+            else:
+                self._marks[path] = self._mark(node)
+
+    def _mark(self, node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            return _TensorStamp(node)
+        if isinstance(node, nests.CONSTANTS):
+            return type(node), node
+        if nests.children(node) is None:
+            self.opaque = type(node)
+        return type(node)
+
+    def matches(self, value: Any) -> bool:
+        now = Stamp(value)
+        return (
+            now.opaque is None
+            and self._marks.keys() == now._marks.keys()
+            and all(
+                path in self._caches or mark == now._marks[path]
+                for path, mark in self._marks.items()
+            )
+        )
+
+    def below(self, prefix: nests.Path) -> "Stamp":
+        """Return the stamp of the node at `prefix`."""
+        part, depth = Stamp(None), len(prefix)
+        part._marks = {p[depth:]: mark for p, mark in self._marks.items() if p[:depth] == prefix}
+        part._caches = {p[depth:] for p in self._caches if p[:depth] == prefix}
+        return part
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one argument comes from: a place in the batch, or else a constant."""
+
+    path: nests.Path | None
+    kind: type
+    constant: Any = None
+
+    def take(self, batch: Any) -> Any:
+        if self.path is None:
+            return self.constant
+        value = nests.follow(batch, self.path)
+        if type(value) is not self.kind:
+            raise LookupError(str(self))
+        return value
+
+    def __str__(self) -> str:
+        return repr(self.constant) if self.path is None else nests.describe(self.path)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where all arguments of a call come from."""
+
+    args: tuple[Source, ...]
+    kwargs: dict[str, Source]
+
+    def take(self, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the call's arguments for `batch`. Raise LookupError if it lacks one."""
+        args = tuple(source.take(batch) for source in self.args)
+        return args, {name: source.take(batch) for name, source in self.kwargs.items()}
+
+    def __str__(self) -> str:
+        return ", ".join([*map(str, self.args), *(f"{k}={v}" for k, v in self.kwargs.items())])
+
+
+class NotInBatch(Exception):
+    """An argument cannot be taken from the batch ahead of forward. The message says why."""
+
+
+class BatchIndex:
+    """A batch as it was before forward."""
+
+    def __init__(self, batch: Any) -> None:
+        self._nodes = list(nests.walk(batch, is_jagged))
+        self._stamp = Stamp(batch)
+
+    def locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sources:
+        return Sources(
+            tuple(self._locate(f"argument {at}", value) for at, value in enumerate(args)),
+            {name: self._locate(f"argument {name!r}", value) for name, value in kwargs.items()},
+        )
+
+    def _locate(self, label: str, value: Any) -> Source:
+        if isinstance(value, nests.CONSTANTS):
+            return Source(None, type(value), value)
+        if opaque := Stamp(value).opaque:
+            raise NotInBatch(f"{label} holds a {opaque.__name__}, whose changes cannot be seen")
+        for path, node in self._nodes:
+            if node is value:
+                if not self._stamp.below(path).matches(value):
+                    raise NotInBatch(f"{nests.describe(path)} is changed inside forward")
+                return Source(path, type(value))
+        # `ids.to(device)` and DDP's argument handling put new containers round the same tensors.
+        for path, node in self._nodes:
+            if type(node) is type(value) and self._stamp.below(path).matches(value):
+                return Source(path, type(value))
+        raise NotInBatch(f"{label} is computed inside forward, not taken from the batch as it is")

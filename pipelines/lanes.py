@@ -1,0 +1,134 @@
+"""A lane is a queue of ordered work: a worker thread, a stream, both, or just the caller."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from .protocol import PipelineError
+from .streams import Streams
+
+Job = Callable[[], None]
+
+
+class Ticket:
+    """The outcome of a job. On a device it carries the event that follows the job's kernels."""
+
+    def __init__(self) -> None:
+        self._done = threading.Event()
+        self._event: tuple[Streams, Any] | None = None
+        self.error: BaseException | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._done.is_set()
+
+    def finish(
+        self, error: BaseException | None = None, event: tuple[Streams, Any] | None = None
+    ) -> None:
+        if not self.done:
+            self.error, self._event = error, event
+            self._done.set()
+
+    def wait_on_host(self) -> None:
+        self._done.wait()
+
+    def wait(self) -> None:
+        """Order the calling thread and its current stream after the job, failed or not."""
+        self._done.wait()
+        if self._event is not None:
+            streams, event = self._event
+            streams.current().wait_event(event)
+
+    def result(self) -> None:
+        self.wait()
+        if self.error is not None:
+            raise self.error
+
+
+class Lane:
+    """Runs jobs in the order of submission. One thread, the pipeline's caller, submits them all."""
+
+    def __init__(
+        self, name: str, streams: Streams | None, *, thread: bool = False, stream: bool = False
+    ) -> None:
+        self.name = name
+        self.threaded = thread
+        self._streams = streams
+        self._stream = streams.new() if streams and stream else None
+        self._jobs: queue.SimpleQueue[tuple[Job, Ticket] | None] = queue.SimpleQueue()
+        self._unfinished: set[Ticket] = set()
+        self._worker: _Worker | None = None
+
+    def submit(self, job: Job, ticket: Ticket | None = None) -> Ticket:
+        ticket = ticket or Ticket()
+        if not self.threaded:
+            self._run(job, ticket)
+            if ticket.error is not None and not isinstance(ticket.error, Exception):
+                raise ticket.error  # Ctrl-C does not wait for its batch's turn
+            return ticket
+        if self._worker is None:
+            self._worker = _Worker(target=self._work, name=f"embedline-{self.name}", daemon=True)
+            self._worker.start()
+        self._unfinished.add(ticket)
+        self._jobs.put((job, ticket))
+        return ticket
+
+    def _run(self, job: Job, ticket: Ticket) -> None:
+        streams, error = self._streams, None
+        try:
+            with (
+                streams.use(self._stream) if streams and self._stream else contextlib.nullcontext()
+            ):
+                job()
+        except BaseException as failure:
+            error = failure
+        event = None
+        if streams and error is None:
+            try:
+                event = streams, (self._stream or streams.current()).record_event()
+            except Exception as failure:  # a device fault shows in whichever call comes next
+                error = failure
+        ticket.finish(error, event)
+
+    def _work(self) -> None:
+        while (item := self._jobs.get()) is not None:
+            if not item[1].done:
+                self._run(*item)
+            self._unfinished.discard(item[1])
+            del item  # an idle lane must not keep its last batch alive
+
+    def join(self) -> None:
+        """Order the caller after everything submitted so far."""
+        for ticket in self._unfinished.copy():
+            ticket.wait_on_host()
+        if self._streams and self._stream:
+            self._streams.current().wait_stream(self._stream)
+
+    def follow_caller(self) -> None:
+        """Order later jobs after the kernels that the caller has queued so far."""
+        if self._streams and self._stream:
+            self._stream.wait_stream(self._streams.current())
+
+    def stop(self, grace: float) -> bool:
+        """End the thread, and return whether it has ended.
+
+        Jobs not done after `grace` seconds are given up. A thread that is stuck in one is a
+        daemon, so it cannot block exit, and it ends when the job returns.
+        """
+        if self._worker is None:
+            return True
+        self._jobs.put(None)
+        self._worker.join(grace)
+        for ticket in self._unfinished.copy():
+            ticket.finish(PipelineError("The pipeline was closed before this stage ran."))
+        return not self._worker.is_alive()
+
+
+class _Worker(threading.Thread):
+    pass
+
+
+def on_worker_thread() -> bool:
+    return isinstance(threading.current_thread(), _Worker)

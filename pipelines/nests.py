@@ -1,0 +1,144 @@
+"""Walking and rebuilding nests of containers and objects, such as a batch.
+
+torch's pytree does not enter dataclasses or plain objects, and it takes a KeyedJaggedTensor apart.
+Methods are looked up on types here: on TorchRec's lazy results even `hasattr` starts a wait.
+"""
+
+import copy
+import enum
+import functools
+import io
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import torch
+
+CONSTANTS = (
+    type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device,
+)  # fmt: skip
+_NEVER_ENTERED = (
+    *CONSTANTS, torch.Tensor, torch.nn.Module, torch.autograd.graph.Node, torch.utils.data.Dataset,
+    type, types.ModuleType, types.FunctionType, types.MethodType, Iterator, io.IOBase,
+)  # fmt: skip
+
+
+class Attribute(NamedTuple):
+    """A step in a path that names an attribute. Any other step is an index or a key."""
+
+    name: str
+
+
+Path = tuple[Any, ...]
+
+
+def has_method(node: Any, name: str) -> bool:
+    return callable(getattr(type(node), name, None))
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(kind: type) -> tuple[str, tuple[str, ...]]:
+    if issubclass(kind, _NEVER_ENTERED):
+        return "leaf", ()
+    if issubclass(kind, Mapping):
+        return "mapping", ()
+    if issubclass(kind, list | tuple):
+        return "sequence", ()
+    slots = tuple(
+        name
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    )
+    return ("object" if slots or kind.__dictoffset__ else "leaf"), slots
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """Return the (step, child) pairs of a node, or None for a leaf."""
+    layout, slots = _layout(type(node))  # type: ignore[arg-type]
+    if layout == "leaf":
+        return None
+    if layout == "mapping":
+        return list(node.items())
+    if layout == "sequence":
+        return list(enumerate(node))
+    attributes = dict(vars(node)) if type(node).__dictoffset__ else {}
+    attributes.update((name, getattr(node, name, None)) for name in slots)
+    return [(Attribute(name), child) for name, child in attributes.items()]
+
+
+def walk(
+    root: Any, is_leaf: Callable[[Any], bool] = lambda node: False
+) -> Iterator[tuple[Path, Any]]:
+    """Yield every node with its path, parents first. A node is entered only once."""
+    entered: dict[int, Any] = {}
+    pending: list[tuple[Path, Any]] = [((), root)]
+    while pending:
+        path, node = pending.pop()
+        yield path, node
+        below = None if id(node) in entered or is_leaf(node) else children(node)
+        if below:
+            entered[id(node)] = node
+            pending.extend(((*path, step), child) for step, child in reversed(below))
+
+
+def tensors(root: Any) -> Iterator[torch.Tensor]:
+    return (node for _, node in walk(root) if isinstance(node, torch.Tensor))
+
+
+def follow(root: Any, path: Path) -> Any:
+    """Return the node at `path`. Raise LookupError if there is none."""
+    node = root
+    for step in path:
+        below = dict(children(node) or ())
+        if step not in below:
+            raise LookupError(describe(path))
+        node = below[step]
+    return node
+
+
+def describe(path: Path) -> str:
+    steps = (f".{s.name}" if isinstance(s, Attribute) else f"[{s!r}]" for s in path)
+    return "batch" + "".join(steps)
+
+
+def transform(root: Any, select: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
+    """Return `root` with each selected node changed. Only the parents of a change are copied."""
+    return _transform(root, select, change, {})
+
+
+def _transform(
+    node: Any,
+    select: Callable[[Any], bool],
+    change: Callable[[Any], Any],
+    seen: dict[int, tuple[Any, Any]],
+) -> Any:
+    if id(node) in seen:
+        return seen[id(node)][1]
+    seen[id(node)] = (node, node)
+    if select(node):
+        result = change(node)
+    else:
+        changed = {}
+        for step, child in children(node) or ():
+            if (new := _transform(child, select, change, seen)) is not child:
+                changed[step] = new
+        result = _with_children(node, changed) if changed else node
+    seen[id(node)] = (node, result)
+    return result
+
+
+def _with_children(node: Any, changed: dict[Any, Any]) -> Any:
+    if isinstance(node, tuple):
+        items = [changed.get(position, item) for position, item in enumerate(node)]
+        return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return {**node, **changed}
+    result = copy.copy(node)
+    for step, child in changed.items():
+        if isinstance(step, Attribute):
+            object.__setattr__(result, step.name, child)  # frozen dataclasses too
+        else:
+            result[step] = child
+    return result

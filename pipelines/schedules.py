@@ -1,0 +1,74 @@
+"""The four pipelines, as tables. Read a row as: in step i, this stage, for batch i + offset."""
+
+from . import stages as s
+from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, Row, Schedule
+
+
+def base() -> Schedule:
+    return Schedule([
+        Row(s.load,                     2, LOADER),
+        Row(s.copy,                     2, LOADER),
+        Row(s.zero_grad,                0, MAIN),
+        Row(s.forward,                  0, MAIN),
+        Row(s.backward,                 0, MAIN),
+        Row(s.optimizer,                0, MAIN),
+    ])  # fmt: skip
+
+
+def sparse_dist(load_after_forward: bool = False) -> Schedule:
+    loading = [
+        Row(s.load,                     2, LOADER),
+        Row(s.copy,                     2, LOADER),
+    ]  # fmt: skip
+    to_forward = [
+        Row(s.zero_grad,                0, MAIN),
+        Row(s.exchange_sizes,           1, IDS),
+        Row(s.forward_from_ids,         0, MAIN),
+    ]  # fmt: skip
+    return Schedule([
+        *(to_forward + loading if load_after_forward else loading + to_forward),
+        Row(s.send_ids,                 1, IDS),
+        Row(s.backward,                 0, MAIN),
+        Row(s.sync_replicas,            0, MAIN),
+        Row(s.optimizer,                0, MAIN),
+        Row(s.receive_ids,              1, IDS),
+    ])  # fmt: skip
+
+
+def prefetch() -> Schedule:
+    """fbgemm's cache needs the order forward(i), prefetch(i + 1), backward(i)."""
+    return Schedule([
+        Row(s.load,                     2, LOADER),
+        Row(s.copy,                     2, LOADER),
+        Row(s.zero_grad,                0, MAIN),
+        Row(s.send_ids,                 1, IDS),
+        Row(s.forward_from_cache,       0, MAIN),
+        Row(s.receive_ids,              1, IDS),
+        Row(s.prefetch,                 1, PREFETCH, after_main=True),
+        Row(s.backward,                 0, MAIN),
+        Row(s.sync_replicas,            0, MAIN),
+        Row(s.optimizer,                0, MAIN, after=((s.prefetch, 1),)),
+        Row(s.exchange_sizes,           2, IDS),
+    ])  # fmt: skip
+
+
+def semi_sync() -> Schedule:
+    """The update of batch i - 1 and the lookup of batch i + 1 run beside the dense step i.
+
+    A fused optimizer takes its learning rate from `zero_grad` and `step`, and a lookup captures
+    it, so the lookup lies between the two.
+    """
+    return Schedule([
+        Row(s.load,                     3, LOADER),
+        Row(s.copy,                     3, LOADER),
+        Row(s.zero_grad,                0, MAIN),
+        Row(s.lookup,                   1, EMBEDDINGS, after_main=True),
+        Row(s.exchange_sizes,           2, IDS),
+        Row(s.forward_from_embeddings,  0, MAIN),
+        Row(s.send_ids,                 2, IDS),
+        Row(s.backward,                 0, MAIN),
+        Row(s.embedding_backward,       0, EMBEDDINGS),
+        Row(s.sync_replicas,            0, MAIN),
+        Row(s.optimizer,                0, MAIN, after=((s.lookup, 1),)),
+        Row(s.receive_ids,              2, IDS),
+    ])  # fmt: skip

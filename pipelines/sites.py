@@ -1,0 +1,106 @@
+"""The sharded modules of a model, and what may be done ahead with each."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from . import torchrec_adapter as torchrec
+from .protocol import ShardedModule
+
+_HALVES = ("input", "output")
+_WRAPPER_NAMES = ("_dmp_wrapped_module.module.", "_dmp_wrapped_module.")
+
+
+class Site:
+    """One sharded module."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name = name
+        self.module = module
+        self._is_torchrec = torchrec.is_torchrec_module(module)
+        self._declares_groups = all(hasattr(module, f"{half}_dist_group") for half in _HALVES)
+        self._groups = [group for group in self._find_groups() if group and group.size() > 1]
+        self.group = self._groups[0] if self._groups else None
+        """The ranks that make each call together, or None if this rank is on its own."""
+        self.loads = 0
+        """Counts `load_state_dict` calls, each of which outdates what was looked up ahead."""
+
+    def _find_groups(self) -> list[dist.ProcessGroup | None]:
+        if not (dist.is_available() and dist.is_initialized()):
+            return []
+        if self._declares_groups:
+            return [getattr(self.module, f"{half}_dist_group") for half in _HALVES]
+        return [torchrec.process_group(self.module) if self._is_torchrec else dist.group.WORLD]
+
+    def why_no_threads(self) -> str:
+        """Say why the module's collectives cannot move to a worker thread's own group."""
+        if self.group is None:
+            return ""
+        if not (self._declares_groups or torchrec.can_switch_groups(self.module)):
+            return f"{self.name} has no input_dist_group and output_dist_group to switch"
+        everyone = list(range(dist.get_world_size()))
+        for group in self._groups:
+            if dist.get_process_group_ranks(group) != everyone:
+                return f"{self.name} is sharded over a subgroup of the ranks"
+            if "gloo" not in dist.get_backend(group):
+                return f"{self.name} does not communicate through gloo"
+        return ""
+
+    def group_slots(self, half: str) -> list[torchrec.GroupSlot]:
+        if self.group is None:
+            return []
+        if not self._declares_groups:
+            return torchrec.group_slots(self.module, half)
+        name = f"{half}_dist_group"
+        group = getattr(self.module, name)
+        return [(self.module, name)] if group and group.size() > 1 else []
+
+    def why_ids_stay(self) -> str:
+        return torchrec.why_ids_cannot_go_ahead(self.module)
+
+    def why_lookup_stays(self, optimizer: torch.optim.Optimizer | None) -> str:
+        """Say why the module's lookup and update cannot run beside the dense step."""
+        groups = optimizer.param_groups if optimizer and not self._is_torchrec else ()
+        stepped = {id(parameter) for group in groups for parameter in group["params"]}
+        for name, parameter in self.module.named_parameters():
+            if parameter.requires_grad and (id(parameter) in stepped or not is_fused(parameter)):
+                return f"its parameter {name} is updated by the optimizer's step, not in backward"
+        return torchrec.why_lookup_cannot_go_ahead(self.module) if self._is_torchrec else ""
+
+
+def is_fused(parameter: torch.Tensor) -> bool:
+    """Whether backward itself updates the parameter."""
+    return hasattr(parameter, "_in_backward_optimizers") or bool(
+        parameter._post_accumulate_grad_hooks
+    )
+
+
+def find_sites(model: nn.Module) -> list[Site]:
+    """Return the outermost sharded modules: each drives those inside it itself."""
+    found: dict[str, Site] = {}
+    for path, module in model.named_modules():
+        inside = any(not outer or path.startswith(f"{outer}.") for outer in found)
+        if not inside and isinstance(module, ShardedModule):
+            name = path
+            for wrapper in _WRAPPER_NAMES:
+                name = name.replace(wrapper, "")
+            found[path] = Site(name or type(module).__name__, module)
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def borrowed(sites: Iterable[Site], half: str, group: dist.ProcessGroup | None) -> Iterator[None]:
+    """Let one half of each module communicate on a lane's own group, for the length of a job."""
+    slots = [slot for site in set(sites) for slot in site.group_slots(half)] if group else []
+    originals = [getattr(*slot) for slot in slots]
+    try:
+        for slot in slots:
+            setattr(*slot, group)
+        yield
+    finally:
+        for slot, original in zip(slots, originals, strict=True):
+            setattr(*slot, original)

@@ -1,0 +1,242 @@
+"""The stages from which schedules are made."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from . import ranks, streams
+from .arguments import Stamp
+from .context import TrainPipelineContext
+from .forwards import ForwardPass, LookedUp, Sent
+from .lanes import Job
+from .plan import Call
+from .protocol import PipelineError
+from .results import finish_awaitables
+from .schedule import EMBEDDINGS, IDS, Stage
+from .sites import borrowed
+from .step import Step
+
+Bind = Callable[[Step, TrainPipelineContext], Job | None]
+
+
+def stage(reads: tuple[str, ...] = (), writes: tuple[str, ...] = ()) -> Callable[[Bind], Stage]:
+    return lambda bind: Stage(bind.__name__, bind, reads, writes)
+
+
+@stage(writes=("host_batch",))
+def load(step: Step, context: TrainPipelineContext) -> Job:
+    source, modes = step.source, step.modes.for_inputs()
+
+    def job() -> None:
+        try:
+            if not source.ended:
+                with modes.applied():
+                    context.host_batch = next(source.iterator)
+        except StopIteration:
+            source.ended = True
+        context.past_end = source.ended
+        if context.host_batch is None and not source.ended:
+            raise PipelineError(
+                f"The loader yielded None as batch {context.index}. Skip it in the loader, or "
+                "end the iterator to end the epoch."
+            )
+
+    return job
+
+
+@stage(reads=("host_batch",), writes=("batch",))
+def copy(step: Step, context: TrainPipelineContext) -> Job:
+    device, modes = step.runtime.options.device, step.modes.for_inputs()
+    pins = step.runtime.streams is not None
+
+    def job() -> None:
+        with modes.applied():
+            host_batch = streams.pin(context.host_batch) if pins else context.host_batch
+            context.batch = streams.move(host_batch, device)
+
+    return job
+
+
+@stage(reads=("batch",), writes=("sent", "module_contexts", "size_requests"))
+def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
+    calls, training, modes = step.plan.pipelined(), step.training, step.modes.for_inputs()
+    options, lane_group = step.runtime.options, step.runtime.groups.get(IDS)
+
+    def arguments_of(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        assert call.sources is not None
+        try:
+            arguments = call.sources.take(context.batch)
+        except LookupError as missing:
+            if call.site.group is not None and not options.dynamic:
+                raise PipelineError(
+                    f"Batch {context.index} lacks {missing}, from which {call} was fed so far, "
+                    "or holds another type there. The other ranks expect its ids. Give every "
+                    "batch the same layout, or pass dynamic=True."
+                ) from None
+            arguments = None
+        voters = call.site.group and (lane_group or call.site.group) if options.dynamic else None
+        return arguments if ranks.all_agree(arguments is not None, voters, options.device) else None
+
+    def job() -> None:
+        with modes.applied(), borrowed((call.site for call in calls), "input", lane_group):
+            for call in calls:
+                if (arguments := arguments_of(call)) is not None:
+                    module, (args, kwargs) = call.site.module, arguments
+                    context.sent[call.key] = Sent(training, Stamp(arguments))
+                    ctx = context.module_contexts[call.key] = module.create_context()
+                    context.size_requests[call.key] = module.input_dist(ctx, *args, **kwargs)
+
+    return job if calls else None
+
+
+def _wait_for_requests(step: Step, requests: dict[Any, Any], results: dict[Any, Any]) -> Job | None:
+    sites, modes = step.runtime.sites, step.modes.for_inputs()
+    lane_group = step.runtime.groups.get(IDS)
+
+    def job() -> None:
+        with modes.applied(), borrowed((sites[name] for name, _ in requests), "input", lane_group):
+            for key in list(requests):
+                results[key] = requests.pop(key).wait()
+
+    return job if sites else None
+
+
+@stage(reads=("size_requests",), writes=("id_requests",))
+def send_ids(step: Step, context: TrainPipelineContext) -> Job | None:
+    return _wait_for_requests(step, context.size_requests, context.id_requests)
+
+
+@stage(reads=("id_requests",), writes=("dist_inputs",))
+def receive_ids(step: Step, context: TrainPipelineContext) -> Job | None:
+    return _wait_for_requests(step, context.id_requests, context.dist_inputs)
+
+
+@stage(reads=("dist_inputs", "module_contexts"), writes=("prefetched",))
+def prefetch(step: Step, context: TrainPipelineContext) -> Job | None:
+    runtime, modes = step.runtime, step.modes
+    forward_stream = runtime.streams.current() if runtime.streams else None
+
+    def job() -> None:
+        with modes.applied():
+            for key, dist_input in context.dist_inputs.items():
+                site = runtime.sites[key[0]]
+                if hasattr(site.module, "prefetch"):
+                    ctx = context.module_contexts[key]
+                    site.module.prefetch(
+                        dist_input=dist_input, forward_stream=forward_stream, ctx=ctx
+                    )
+                    context.prefetched[key] = True
+
+    return job if runtime.sites else None
+
+
+@stage(reads=("dist_inputs", "module_contexts"), writes=("embeddings",))
+def lookup(step: Step, context: TrainPipelineContext) -> Job | None:
+    if not step.stale:
+        return None
+    calls = [call for call in step.plan.pipelined() if not step.plan.why_lookup_stays(call.site)]
+    lane_group = step.runtime.groups.get(EMBEDDINGS)
+    step.runtime.looked_up_ahead.update(call.site for call in calls)
+
+    def job() -> None:
+        launched = []
+        with borrowed((call.site for call in calls), "output", lane_group):
+            for call in calls:
+                if call.key in context.dist_inputs:
+                    with call.modes.applied():
+                        result = call.site.module.compute_and_output_dist(
+                            context.module_contexts.pop(call.key), context.dist_inputs.pop(call.key)
+                        )
+                    launched.append((call, result))
+            for call, result in launched:
+                with call.modes.applied():
+                    finished = finish_awaitables(result)
+                context.embeddings[call.key] = LookedUp(finished, call.modes, call.site.loads)
+
+    return job if calls else None
+
+
+@stage()
+def zero_grad(step: Step, context: TrainPipelineContext) -> Job | None:
+    return step.optimizer.zero_grad if step.training and step.optimizer else None
+
+
+@stage(reads=("batch",), writes=("losses", "output"))
+def forward(step: Step, context: TrainPipelineContext) -> Job:
+    def job() -> None:
+        with ForwardPass(step, context):
+            result = step.forward(context.batch)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+            raise PipelineError(
+                f"The model returned a {type(result).__name__}{size}, not (losses, output). "
+                "Return that pair from forward, or from a function passed as custom_model_fwd."
+            )
+        context.losses, context.output = result
+
+    return job
+
+
+forward_from_ids = replace(forward, reads=("batch", "sent", "module_contexts", "dist_inputs"))
+forward_from_cache = replace(forward, reads=(*forward_from_ids.reads, "prefetched"))
+forward_from_embeddings = replace(
+    forward,
+    reads=(*forward_from_ids.reads, "embeddings"),
+    writes=(*forward.writes, "embedding_edges"),
+)
+
+
+@stage(reads=("losses",), writes=("embedding_grads",))
+def backward(step: Step, context: TrainPipelineContext) -> Job | None:
+    def job() -> None:
+        if not isinstance(context.losses, torch.Tensor):
+            raise PipelineError(
+                f"The model's losses are a {type(context.losses).__name__}. Return a tensor (stack "
+                "several losses into one), or call model.eval() if this is an evaluation."
+            )
+        if step.first:  # this backward updates the tables itself, after the next batch's lookup
+            step.runtime.join(EMBEDDINGS)
+        # torch tells the garbage collector that a tensor alone owns its node until `sum` takes a
+        # share, which it does without the GIL. A collection on a lane in that moment would clear
+        # the node's weak references, and DDP's first step has one there.
+        node = context.losses.grad_fn
+        context.losses.sum(dim=0).backward()
+        del node
+
+    return job if step.training else None
+
+
+@stage(reads=("embedding_edges", "embedding_grads"))
+def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
+    # An embedding that the loss does not use has no gradient, and no update, as in a plain loop.
+    grads, modes = context.embedding_grads, step.modes
+    slots = [slot for slot in context.embedding_edges if slot in grads]
+    sites = [step.runtime.sites[name] for (name, _), _ in slots]
+    lane_group = step.runtime.groups.get(EMBEDDINGS)
+
+    def job() -> None:
+        with modes.applied(), borrowed(sites, "output", lane_group):
+            edges = [context.embedding_edges[slot] for slot in slots]
+            torch.autograd.backward(edges, [grads.pop(slot) for slot in slots])
+
+    return job if slots else None
+
+
+@stage()
+def sync_replicas(step: Step, context: TrainPipelineContext) -> Job | None:
+    sync, interval = step.runtime.replica_sync, step.runtime.options.replica_sync_interval
+    if not step.training or sync is None or interval is None or step.number % interval:
+        return None
+
+    def job() -> None:
+        step.runtime.join(EMBEDDINGS)
+        sync()
+
+    return job
+
+
+@stage()
+def optimizer(step: Step, context: TrainPipelineContext) -> Job | None:
+    return step.update if step.training else None

@@ -1,0 +1,81 @@
+"""Learning from a call's first, eager run whether it can be pipelined."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from . import ranks
+from .arguments import BatchIndex, NotInBatch, Stamp
+from .modes import Modes
+from .patches import Intercept
+from .plan import Call
+from .sites import Site
+from .step import Step
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def watch(
+    step: Step,
+    batch: BatchIndex,
+    site: Site,
+    occurrence: int,
+    arguments: Arguments,
+    run: Callable[[], Any],
+) -> tuple[Call, Any]:
+    """Run the call, and return what all of its ranks agree may go ahead, and the result."""
+    device = step.runtime.options.device
+    sources, why = None, site.why_ids_stay()
+    try:
+        sources = batch.locate(*arguments)
+    except NotInBatch as reason:
+        why = why or str(reason)
+
+    before = Stamp(arguments)
+    result, is_plain_chain = _observe(site.module, arguments, run)
+    if not is_plain_chain:
+        why = why or "its forward does more than chain input_dist and compute_and_output_dist"
+    if not before.matches(arguments):
+        why = why or "the module changes its own argument"
+
+    mine = why, site.why_lookup_stays(step.optimizer)
+    votes = ranks.gather(mine, site.group, device)
+    why_ids, why_lookup = (
+        own or next((f"on rank {r}, {vote[at]}" for r, vote in enumerate(votes) if vote[at]), "")
+        for at, own in enumerate(mine)
+    )
+    sources = None if why_ids else sources
+    return Call(site, occurrence, sources, why_ids, why_lookup, Modes.current(device.type)), result
+
+
+def _observe(module: Any, arguments: Arguments, run: Callable[[], Any]) -> tuple[Any, bool]:
+    """A wrapper skips the module's own forward, so that must be just the protocol's chain."""
+    received: list[Arguments] = []
+    computed: list[Any] = []
+
+    def on_input_dist(original: Any, ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        received.append((args, kwargs))
+        return original(ctx, *args, **kwargs)
+
+    def on_compute(original: Any, *args: Any, **kwargs: Any) -> Any:
+        computed.append(original(*args, **kwargs))
+        return computed[-1]
+
+    with (
+        Intercept(module, "input_dist", on_input_dist),
+        Intercept(module, "compute_and_output_dist", on_compute),
+    ):
+        result = run()
+    if len(received) != 1 or len(computed) != 1 or computed[0] is not result:
+        return result, False
+    signature = inspect.signature(module.input_dist)
+    try:
+        return result, _identities(signature, arguments) == _identities(signature, received[0])
+    except TypeError:  # input_dist does not take forward's arguments
+        return result, False
+
+
+def _identities(signature: inspect.Signature, arguments: Arguments) -> Any:
+    bound = signature.bind(None, *arguments[0], **arguments[1])
+    bound.apply_defaults()
+    return list(map(id, bound.args)), {name: id(value) for name, value in bound.kwargs.items()}

@@ -1,0 +1,90 @@
+"""Real gloo ranks on loopback. The processes serve many tests, since importing torch is slow."""
+
+import datetime
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 90
+
+
+def _serve(rank, size, store_path, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)
+    logging.getLogger("torchrec").setLevel(logging.ERROR)
+    dist.init_process_group(
+        "gloo",
+        store=dist.FileStore(store_path, size),
+        rank=rank,
+        world_size=size,
+        timeout=datetime.timedelta(seconds=TIMEOUT / 2),
+    )
+    while True:
+        function, args, kwargs = connection.recv()
+        try:
+            connection.send((True, function(*args, **kwargs)))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size = size
+        self._workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self._stop()
+
+    def run(self, function, *args, **kwargs):
+        """Call a module-level function on every rank, and return the results in rank order."""
+        if not self._workers:
+            self._start()
+        waiting = {connection: rank for rank, (_, connection) in enumerate(self._workers)}
+        for connection in waiting:
+            connection.send((function, args, kwargs))
+        results, deadline = {}, time.monotonic() + TIMEOUT
+        try:
+            while waiting:
+                ready = wait(list(waiting), deadline - time.monotonic())
+                if not ready:
+                    pytest.fail(f"ranks {list(waiting.values())} took over {TIMEOUT} s")
+                rank = waiting.pop(ready[0])
+                passed, results[rank] = ready[0].recv()
+                if not passed:
+                    pytest.fail(f"on rank {rank}:\n{results[rank]}", pytrace=False)
+        except BaseException:
+            self._stop()  # their groups are in an unknown state
+            raise
+        return [results[rank] for rank in range(self.size)]
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            arguments = rank, self.size, f"{self._folder.name}/store", theirs
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+    def _stop(self):
+        for process, _ in self._workers:
+            process.kill()
+            process.join()
+        if self._workers:
+            self._folder.cleanup()
+        self._workers = []
