@@ -1,7 +1,7 @@
 """A sharded embedding table in plain torch, driven by a pipeline. It needs no TorchRec.
 
-    python examples/custom_module.py
-    torchrun --standalone --nproc-per-node 2 examples/custom_module.py
+python examples/custom_module.py
+torchrun --standalone --nproc-per-node 2 examples/custom_module.py
 """
 
 import os

@@ -1,7 +1,7 @@
 """Train a sharded DLRM through a pipeline.
 
-    python examples/train_loop.py
-    torchrun --standalone --nproc-per-node 2 examples/train_loop.py
+python examples/train_loop.py
+torchrun --standalone --nproc-per-node 2 examples/train_loop.py
 """
 
 import os

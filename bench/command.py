@@ -1,0 +1,144 @@
+"""The benchmark's command line."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from . import launch, report
+from .settings import MODELS, PIPELINES, WORKLOADS, BenchError, Settings, Workload
+
+
+def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if least <= (value := kind(text)) < math.inf:
+                return value
+        except ValueError:
+            pass
+        number = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {number} of {least} or more")
+
+    return parse
+
+
+def _widths(text: str) -> tuple[int, ...]:
+    return tuple(map(_at_least(1), text.split(",")))
+
+
+def _pipelines(text: str) -> tuple[str, ...]:
+    by_class = {name: key for key, name in PIPELINES.items()}
+    keys = [by_class.get(name.strip(), name.strip()) for name in text.split(",")]
+    if unknown := [key for key in keys if key not in PIPELINES]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(PIPELINES)}")
+    return tuple(dict.fromkeys(keys))
+
+
+def _model(text: str) -> str:
+    if text not in MODELS and not all(text.rpartition(":")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not {', '.join(MODELS)} or module:factory")
+    return text
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Train one model on the same batches through a plain loop, Embedline's pipelines and "
+        "TorchRec's, and compare speed, memory and the final loss."
+    )
+    parser.allow_abbrev = False
+    parser.set_defaults(run=run)
+    count, amount = _at_least(1), _at_least(0, float)
+    # fmt: off
+    add = parser.add_argument_group("what to run").add_argument
+    add("--workload", choices=WORKLOADS, default="small", help="default: %(default)s")
+    add("--model", type=_model, default=MODELS[0],
+        help="torchrec-dlrm (default), dlrm, dcn, or your own as module:factory")
+    add("--data", metavar="FILE", help="a Criteo click log, in place of random batches")
+    add("--pipelines", type=_pipelines, default=tuple(PIPELINES), metavar="A,B",
+        help=f"default: {','.join(PIPELINES)}")
+    add("--no-peers", dest="peers", action="store_false", help="leave out TorchRec's pipelines")
+    add("--compare-freeing", action="store_true", help="also run ours with free_tensors=False")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
+
+    add = parser.add_argument_group("sizes (default: the workload's)").add_argument
+    add("--ranks", type=count, metavar="N", help="processes to start; under torchrun, its own")
+    add("--tables", type=count, metavar="N")
+    add("--rows", type=count, metavar="N", help="of each table")
+    add("--dim", type=count, metavar="N")
+    add("--batch-size", type=count, metavar="N", help="on each rank")
+    add("--ids-per-bag", type=count, metavar="N")
+    add("--top-mlp", type=_widths, metavar="N,N", help="hidden widths")
+    add("--link-gbit", type=amount, metavar="X", help="limit the link between ranks; 0: no limit")
+    add("--loader-wait", type=amount, metavar="X", help="wait X plain steps for each batch")
+    add("--on-the-fly", action=argparse.BooleanOptionalAction,
+        help="make each batch when it is asked for")
+
+    add = parser.add_argument_group("measuring").add_argument
+    add("--steps", type=count, default=30, metavar="N", help="timed steps a round (%(default)s)")
+    add("--warmup", type=_at_least(0), default=5, metavar="N", help="steps left out (%(default)s)")
+    add("--rounds", type=count, default=3, metavar="N", help="turns for each row (%(default)s)")
+    add("--seed", type=_at_least(0), default=0, metavar="N")
+    add("--json", nargs="?", const="-", metavar="FILE",
+        help="write the report as JSON; with no FILE, to standard output")
+    # fmt: on
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    given = {f.name: getattr(arguments, f.name) for f in fields(Workload)}
+    sizes = {name: value for name, value in given.items() if value is not None}
+    if launch.under_torchrun():
+        started = int(os.environ["WORLD_SIZE"])
+        if sizes.setdefault("ranks", started) != started:
+            raise BenchError(f"torchrun started {started} ranks. Leave out --ranks.")
+    workload = replace(WORKLOADS[arguments.workload], **sizes)
+    if workload.link_gbit and workload.ranks < 2:
+        raise BenchError("A slow link needs two ranks. Pass --ranks 2, or --link-gbit 0.")
+    if workload.dim % 4:
+        raise BenchError(f"fbgemm needs a --dim that is a multiple of 4, not {workload.dim}.")
+    if arguments.data is not None:
+        if not Path(arguments.data).is_file():
+            raise BenchError(f"--data: there is no file {arguments.data}.")
+        if workload.tables != 26 or sizes.get("ids_per_bag", 1) != 1:
+            raise BenchError("A click log has 26 single ids. Leave out --tables and --ids-per-bag.")
+        workload = replace(workload, ids_per_bag=1)
+    others = {f.name for f in fields(Settings)} - {"name", "workload"}
+    return Settings(arguments.workload, workload, **{n: getattr(arguments, n) for n in others})
+
+
+def _check_writable(target: str, data: str | None) -> None:
+    """Fail before the run, not after it."""
+    path = Path(target)
+    place = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
+        raise BenchError(f"--json: cannot write {target}. Name a file in a folder that exists.")
+    if data and path.exists() and path.samefile(data):
+        raise BenchError(f"--json: {target} is the data file. Name another.")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Return 0, 1 if one of our pipelines failed or got another loss, or 2 if nothing ran."""
+    try:
+        settings = _settings(arguments)
+        if arguments.json not in (None, "-"):
+            _check_writable(arguments.json, settings.data)
+        passes = launch.measure(settings)
+        if passes is None:  # under torchrun, rank 0 reports
+            return 0
+        result = report.build(settings, passes)
+        print(report.render(result), file=sys.stderr if arguments.json == "-" else sys.stdout)
+        text = json.dumps(result, indent=2, allow_nan=False)
+        if arguments.json == "-":
+            print(text)
+        elif arguments.json is not None:
+            Path(arguments.json).write_text(text + "\n")
+    except (BenchError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0 if result["ok"] else 1

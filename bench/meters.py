@@ -1,0 +1,70 @@
+"""A meter is marked before the first measured step and after each, and gives a value a step."""
+
+import ctypes
+import itertools
+import re
+import time
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+
+
+class Meter(Protocol):
+    def mark(self) -> None: ...
+
+    def readings(self) -> list[float]: ...
+
+
+class Clock:
+    """Milliseconds. On a GPU it uses events, since a synchronisation would undo the overlap."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._marks: list[Any] = []
+
+    def mark(self) -> None:
+        if self._on_gpu:
+            self._marks.append(torch.cuda.Event(enable_timing=True))
+            self._marks[-1].record()
+        else:
+            self._marks.append(time.perf_counter())
+
+    def readings(self) -> list[float]:
+        if self._on_gpu:
+            torch.cuda.synchronize()
+            return [start.elapsed_time(end) for start, end in itertools.pairwise(self._marks)]
+        return [(end - start) * 1000 for start, end in itertools.pairwise(self._marks)]
+
+
+class PeakMemory:
+    """The peak bytes of each step, above what was in use when the meter was made.
+
+    That is the allocator's peak on a GPU, and the process's resident peak on a CPU.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._peaks: list[float] = []
+        if not self._on_gpu:
+            ctypes.CDLL(None).malloc_trim(0)  # else a run would reuse pages freed by the last one
+        self._reset()
+        self._baseline = self._peak()
+
+    def _peak(self) -> int:
+        if self._on_gpu:
+            return torch.cuda.max_memory_allocated()
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+    def _reset(self) -> None:
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def mark(self) -> None:
+        self._peaks.append(max(0, self._peak() - self._baseline))
+        self._reset()
+
+    def readings(self) -> list[float]:
+        return self._peaks[1:]

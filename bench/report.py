@@ -1,0 +1,169 @@
+"""From the ranks' readings to the report, as JSON and as text."""
+
+import math
+import statistics
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from .settings import Settings
+
+FORMAT_VERSION = 1
+_PEER, _PLAIN = "torchrec.TrainPipelineSparseDist", "plain loop"
+# Atomic adds make a GPU's sums vary from run to run. On a CPU the loss must be the same bits.
+_GPU_TOLERANCE = 1e-4
+
+
+def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
+    timed = passes["time"]
+    rounds = {run["name"]: run["rounds"] for run in timed["runs"]}
+    has_peer = _PEER in rounds and not _error(rounds[_PEER])
+    baseline = _PEER if has_peer else _PLAIN
+    tolerance = 0 if timed["environment"]["device"] == "cpu" else _GPU_TOLERANCE
+    rows = []
+    for run, memory in zip(timed["runs"], passes["memory"]["runs"], strict=True):
+        row = {key: run[key] for key in ("name", "source", "pipeline", "free_tensors")}
+        row["error"] = _error([*run["rounds"], *memory["rounds"]])
+        if not row["error"]:
+            stale = run["pipeline"] == "semi-sync"
+            reference = timed["stale_losses"] if stale else rounds[_PLAIN][0]["losses"]
+            row.update(_speed(settings, run["rounds"], rounds[baseline]))
+            row["memory_p90_bytes"] = round(np.percentile(memory["rounds"][0]["readings"], 90))
+            row.update(_loss(run["rounds"], reference, tolerance))
+            row.update({key: run["rounds"][0].get(key) for key in ("lanes", "calls")})
+        rows.append(row)
+    checked = [row for row in rows if row["source"] != "torchrec"]
+    return {
+        "format_version": FORMAT_VERSION,
+        "ok": all(not row["error"] and row["loss_matches"] for row in checked),
+        "settings": asdict(settings),
+        "environment": timed["environment"],
+        "data_rows": timed["data_rows"],
+        "loader_wait_ms": timed["loader_seconds"] * 1000,
+        "baseline": baseline,
+        "results": rows,
+    }
+
+
+def _error(rounds: list[dict[str, Any]]) -> str | None:
+    return next((run["error"] for run in rounds if "error" in run), None)
+
+
+def _speed(
+    settings: Settings, rounds: list[dict[str, Any]], baseline: list[dict[str, Any]]
+) -> dict[str, Any]:
+    steps = [step for run in rounds for step in run["readings"]]
+    means = [run["total"] / settings.steps for run in rounds]
+    ratios = [peer["total"] / run["total"] for run, peer in zip(rounds, baseline, strict=True)]
+    samples = settings.workload.batch_size * settings.workload.ranks
+    return {
+        "runtime_p90_ms": float(np.percentile(steps, 90)),
+        "runtime_median_ms": statistics.median(steps),
+        "round_mean_ms": means,
+        "samples_per_second": samples * 1000 / statistics.median(means),
+        "speedup": statistics.median(ratios),
+        "speedup_range": [min(ratios), max(ratios)],
+    }
+
+
+def _loss(
+    rounds: list[dict[str, Any]], reference: list[float] | None, tolerance: float
+) -> dict[str, Any]:
+    def mean(losses: list[float] | None) -> float | None:
+        return statistics.fmean(losses) if losses and all(map(math.isfinite, losses)) else None
+
+    matches = mean(reference) is not None and all(
+        math.isclose(loss, expected, rel_tol=tolerance)
+        for run in rounds
+        for loss, expected in zip(run["losses"], reference or (), strict=True)
+    )
+    return {
+        "final_loss": mean(rounds[-1]["losses"]),
+        "reference_loss": mean(reference),
+        "loss_matches": matches,
+    }
+
+
+def render(report: dict[str, Any]) -> str:
+    rows = report["results"]
+    table = [_cells(row) for row in rows]
+    widths = [max(len(cells[at]) for cells in table if at < len(cells) - 1) for at in range(6)]
+    lines = [
+        " | ".join([*map(str.ljust, cells[:-1], widths), cells[-1]])  # the last needs no padding
+        for cells in table
+    ]
+    return "\n".join([*_heading(report), "", *lines, "", *_notes(report)])
+
+
+def _mib(size: float) -> str:
+    return f"{size / 2**20:.1f} MiB"
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    if row["error"]:
+        return [row["name"], f"failed: {row['error'][:160]}"]
+    low, high = row["speedup_range"]
+    if row["final_loss"] is None:
+        loss = "loss is NOT FINITE"
+    elif row["loss_matches"]:
+        loss = f"loss {row['final_loss']:.6f} ok"
+    else:
+        loss = f"loss {row['final_loss']:.9g} DIFFERS from {row['reference_loss']}"
+    return [
+        row["name"],
+        f"Runtime (P90): {row['runtime_p90_ms']:.1f} ms",
+        f"Memory (P90): {_mib(row['memory_p90_bytes'])}",
+        f"median {row['runtime_median_ms']:.1f} ms",
+        f"{row['samples_per_second']:,.0f} samples/s",
+        f"{row['speedup']:.2f}x ({low:.2f}-{high:.2f})",
+        loss,
+    ]
+
+
+def _heading(report: dict[str, Any]) -> list[str]:
+    settings, environment = report["settings"], report["environment"]
+    workload = settings["workload"]
+    facts = [
+        f"model {settings['model']}",
+        f"ranks {workload['ranks']}",
+        f"tables {workload['tables']} x {workload['rows']:,} x {workload['dim']}",
+        f"batch {workload['batch_size']:,} a rank",
+    ]
+    if settings["data"]:
+        facts.append(f"{report['data_rows']:,} rows of {settings['data']}")
+    else:
+        facts.append(f"ids a bag {workload['ids_per_bag']}")
+    if workload["link_gbit"]:
+        facts.append(f"link {workload['link_gbit']:g} Gbit/s")
+    if workload["loader_wait"]:
+        facts.append(f"loader waits {report['loader_wait_ms']:.0f} ms")
+    packages = ", ".join(f"{name} {version}" for name, version in environment["packages"].items())
+    return [
+        f"{settings['name']}: {', '.join(facts)}",
+        f"{environment['device']}, threads a rank {environment['threads_per_rank']}, {packages}",
+    ]
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    settings = report["settings"]
+    rows = [row for row in report["results"] if not row["error"]]
+    ours = [row for row in rows if row["source"] == "embedline" and row["free_tensors"]]
+    notes = [
+        f"Ratio: speed against {report['baseline']}; median (range) of {settings['rounds']} "
+        f"rounds of {settings['steps']} steps.",
+        "Memory: a step's peak above the built model, on the worst rank.",
+        "Loss: checked against the plain loop; for SemiSync, with embeddings one step stale.",
+    ]
+    if lanes := {name: at for row in ours for name, at in row["lanes"].items()}:
+        notes.append("Lanes: " + ", ".join(f"{name}: {at}" for name, at in lanes.items()) + ".")
+    for row in ours:
+        for call in row["calls"]:
+            if call["reason"] and call["mode"]:
+                notes.append(f"{row['name']} holds back {call['module']}: {call['reason']}.")
+        for other in rows:
+            if other["pipeline"] == row["pipeline"] and not other["free_tensors"]:
+                freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]
+                change = f" ({freed / held - 1:+.1%})" if held else ""
+                notes.append(f"Freeing, {row['name']}: {_mib(held)} to {_mib(freed)}{change}.")
+    return notes

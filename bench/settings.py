@@ -1,0 +1,86 @@
+"""The reference workloads, and everything that defines a benchmark run."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from embedline.models import Table
+
+PIPELINES = {
+    "base": "TrainPipelineBase",
+    "sparse-dist": "TrainPipelineSparseDist",
+    "semi-sync": "TrainPipelineSemiSync",
+    "prefetch": "PrefetchTrainPipelineSparseDist",
+}
+MODELS = ("torchrec-dlrm", "dlrm", "dcn")
+DENSE_FEATURES = 13
+TAIL = 4
+"""Batches after the measured ones, so that a pipeline is still working ahead in the last."""
+
+
+class BenchError(Exception):
+    """The run cannot go on. The message names the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    ranks: int
+    rows: int
+    dim: int
+    batch_size: int
+    ids_per_bag: int
+    top_mlp: tuple[int, ...]
+    tables: int = 26
+    link_gbit: float = 0
+    loader_wait: float = 0
+    """How long the loader waits for each batch, in steps of a plain loop."""
+    on_the_fly: bool = False
+
+
+WORKLOADS = {
+    "small":       Workload(1, 200_000, 16,  256,  1, (64,)),
+    "one-hot":     Workload(2, 100_000, 64, 2048,  1, (512, 256)),
+    "slow-link":   Workload(2, 100_000, 64, 2048,  1, (512, 256), link_gbit=2),
+    "slow-loader": Workload(1, 100_000, 64, 2048,  1, (256, 128), loader_wait=1),
+    "multi-hot":   Workload(1, 200_000, 64, 2048, 10, (256, 128)),
+    "memory":      Workload(2,  20_000, 64, 2048, 20, (256, 128), on_the_fly=True),
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    workload: Workload
+    model: str
+    data: str | None
+    device: str
+    pipelines: tuple[str, ...]
+    peers: bool
+    compare_freeing: bool
+    steps: int
+    warmup: int
+    rounds: int
+    seed: int
+
+    @property
+    def batches(self) -> int:
+        return self.warmup + self.steps + TAIL
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Settings":
+        return cls(**{**values, "workload": Workload(**values["workload"])})
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a `--model module:factory` function is given. The process group is already up."""
+
+    device: "torch.device"
+    rank: int
+    world_size: int
+    batch_size: int
+    dense_features: int
+    tables: "tuple[Table, ...]"
+    """The tables that the benchmark's own batches have ids for."""

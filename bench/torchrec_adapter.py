@@ -1,0 +1,36 @@
+"""The peer: TorchRec's DLRM and its pipelines."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from embedline.models import Table
+from embedline.models.installation import import_torchrec
+from embedline.models.torchrec_adapter import bag_collection
+
+
+def quieten() -> None:
+    """Hide the planner's advice and torch's notes to TorchRec, which every rebuild repeats."""
+    for name in ("torchrec", "torch.fx._symbolic_trace"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch(rec)?\..*")
+
+
+def dlrm(tables: Sequence[Table], dense_features: int, top_mlp: Sequence[int]) -> nn.Module:
+    embeddings = bag_collection(tables, "meta")
+    from torchrec.models.dlrm import DLRM, DLRMTrain
+
+    model: nn.Module = DLRMTrain(
+        DLRM(embeddings, dense_features, [128, tables[0].dim], [*top_mlp, 1])
+    )
+    return model
+
+
+def pipeline_class(name: str) -> Any:
+    import_torchrec()
+    from torchrec.distributed.train_pipeline import train_pipelines
+
+    return getattr(train_pipelines, name)
