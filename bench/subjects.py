@@ -22,7 +22,7 @@ from embedline.readers.criteo import read_click_log
 from . import torchrec_adapter
 from .settings import MODELS, BenchError, Settings, Setup
 
-_DENSE_LR = 0.05
+_DENSE_LR, _TABLE_LR = 0.01, 0.002  # at higher rates, sums of 20 ids a bag diverge
 _DISTINCT_BATCHES = 64
 
 
@@ -67,7 +67,9 @@ class Subjects:
         model, (optimizer, batches) = parts[0], (*parts[1:], None, None)[:2]
         if optimizer is None:
             if collections(model):
-                model = models.shard(model, self._setup.device, sharding="table_wise")
+                model = models.shard(
+                    model, self._setup.device, sharding="table_wise", table_lr=_TABLE_LR
+                )
             elif not hasattr(model, "fused_optimizer"):
                 model = model.to(self._setup.device)
             optimizer = models.make_optimizer(model, lr=_DENSE_LR)

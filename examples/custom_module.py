@@ -2,6 +2,7 @@
 
 python examples/custom_module.py
 torchrun --standalone --nproc-per-node 2 examples/custom_module.py
+embedline bench --model examples/custom_module.py:factory --device cpu
 """
 
 import os
@@ -108,11 +109,17 @@ class Model(nn.Module):
         return loss, loss.detach()
 
 
-def make_batches(count: int):
+def make_batches(count: int, size: int = 64):
     generator = torch.Generator().manual_seed(dist.get_rank())
     for _ in range(count):
-        items = torch.randint(100, (64,), generator=generator)
+        items = torch.randint(100, (size,), generator=generator)
         yield {"item": items, "clicked": (items % 3 == 0).float()}
+
+
+def factory(setup):
+    """What the benchmark's `--model` calls on each rank."""
+    model = Model()
+    return model, torch.optim.SGD(model.parameters(), lr=0.5), make_batches(50, setup.batch_size)
 
 
 def main() -> None:

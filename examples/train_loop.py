@@ -46,7 +46,7 @@ def main() -> None:
     with TrainPipelineSparseDist(model, optimizer, device) as pipeline:
         for epoch in range(3):
             model.train()
-            batches = synthetic_batches(tables, 256, batches=30, seed=rank)
+            batches = synthetic_batches(tables, 256, batches=30, seed=100 * epoch + rank)
             train_loss = mean_loss(pipeline, batches)
 
             model.eval()

@@ -27,6 +27,7 @@ def shard(
     It shards each of TorchRec's bag and sequence collections in the model. With `sharding=None`
     the planner picks table-, row- or column-wise shards for each table. The tables are updated
     in backward by `table_optimizer`, except that data-parallel ones count as dense parameters.
+    Tables keep their weights; those on the meta device get new ones.
     """
     if sharding not in (None, *SHARDINGS):
         raise ValueError(f"sharding is None or one of {', '.join(SHARDINGS)}, not {sharding!r}.")

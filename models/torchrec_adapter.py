@@ -110,10 +110,27 @@ def distribute(
     reservation = FixedPercentageStorageReservation(_RESERVED_FOR_DENSE_WORK)
     planner = EmbeddingShardingPlanner(topology, storage_reservation=reservation)
     plan = planner.collective_plan(model, sharders, group)
+    tables = {id(p) for collection in found for p in collection.parameters() if not p.is_meta}
+    weights = {name: p for name, p in model.named_parameters() if id(p) in tables}
     sharded: nn.Module = DistributedModelParallel(
         model, ShardingEnv.from_process_group(group), device, plan, sharders
     )
+    _copy_weights(weights, sharded, group)
     return sharded
+
+
+@torch.no_grad()
+def _copy_weights(weights: dict[str, Any], sharded: nn.Module, group: dist.ProcessGroup) -> None:
+    """TorchRec draws new weights for tables that were on the CPU."""
+    state = sharded.state_dict()
+    for name, whole in weights.items():
+        if not hasattr(state[name], "local_shards"):
+            state[name].copy_(whole)
+            dist.broadcast(state[name], group=group, group_src=0)  # replicas must start equal
+            continue
+        for shard in state[name].local_shards():
+            (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.tensor.shape
+            shard.tensor.copy_(whole[row : row + rows, column : column + columns])
 
 
 def combined_optimizer(

@@ -185,9 +185,16 @@ class EmbeddingPipelinedForward(PipelinedForward):
 class PrefetchPipelinedForward(PipelinedForward):
     """Starts from ids whose rows are already in the module's cache."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(*args, **kwargs)
+        if self._runtime.forward_pass is None or not hasattr(self._site.module, "prefetch"):
+            return result
+        # The next batch's prefetch overlaps the dense backward, but never the table's update.
+        return results.before_backward(result, self._runtime.lanes[PREFETCH].join)
+
     def _hand_over(self, step: Step, context: TrainPipelineContext, key: CallKey) -> Any:
         context.prefetched.pop(key, None)
-        return self._gate(super()._hand_over(step, context, key))
+        return super()._hand_over(step, context, key)
 
     def _run_eagerly(self, step: Step, arguments: Arguments) -> Any:
         module, runtime = self._site.module, self._runtime
@@ -212,9 +219,3 @@ class PrefetchPipelinedForward(PipelinedForward):
         runtime.forget_prefetches(self._site)
         with Intercept(module, "compute_and_output_dist", prefetch_first):
             return super()._run_eagerly(step, arguments)
-
-    def _gate(self, result: Any) -> Any:
-        """The next batch's prefetch overlaps the dense backward, but never the table's update."""
-        if not hasattr(self._site.module, "prefetch"):
-            return result
-        return results.before_backward(result, self._runtime.lanes[PREFETCH].join)

@@ -1,6 +1,7 @@
 """The one loop that runs every schedule."""
 
 import copy
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -108,8 +109,9 @@ class Interpreter:
         head = feed.window[0]
         try:
             head.tickets[self._copy.stage].result()
-            for row in self._schedule.first_step() if step.first else self._schedule.rows:
-                self._launch_up_to(step, feed, row, row.offset)
+            rows = self._schedule.first_step() if step.first else self._schedule.rows
+            for (_, offset), chain in itertools.groupby(rows, lambda row: (row.lane, row.offset)):
+                self._launch_up_to(step, feed, list(chain), offset)
         except BaseException as error:
             # A batch that failed is over, as in a plain loop. One that was only awaited is not.
             if isinstance(error, Exception) or self._forward.stage in head.tickets:
@@ -130,19 +132,20 @@ class Interpreter:
     def _has_ended(self, step: Step, feed: Feed) -> bool:
         needed = 0 if self._runtime.options.execute_all_batches else _HELD_BACK
         # One more than is needed, so that the loader has work during the step.
-        self._launch_up_to(step, feed, self._copy, needed and needed + 1)
+        self._launch_up_to(step, feed, [self._copy], needed and needed + 1)
         feed.window[needed].tickets[self._copy.stage].wait_on_host()
         return feed.window[needed].context.past_end
 
-    def _launch_up_to(self, step: Step, feed: Feed, row: Row, offset: int) -> None:
-        """Launch a row for every batch up to `offset` that lacks it. This also fills a pipeline."""
+    def _launch_up_to(self, step: Step, feed: Feed, rows: list[Row], offset: int) -> None:
+        """Launch rows for each batch up to `offset` that lacks them. This also fills a pipeline."""
         options = self._runtime.options
         for position in range(offset + 1):
             if position == len(feed.window):
                 context = options.context_type(index=feed.next_index)
                 feed.window.append(Flight(context, self._schedule, options.free_tensors))
                 feed.next_index += 1
-            self._launch(step, feed, row, feed.window[position])
+            for row in rows:
+                self._launch(step, feed, row, feed.window[position])
 
     def _launch(self, step: Step, feed: Feed, row: Row, flight: Flight) -> Ticket:
         stage, lane = row.stage, self._runtime.lanes[row.lane]

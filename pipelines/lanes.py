@@ -111,7 +111,7 @@ class Lane:
         if self._streams and self._stream:
             self._stream.wait_stream(self._streams.current())
 
-    def stop(self, grace: float) -> bool:
+    def stop(self, grace: float | None) -> bool:
         """End the thread, and return whether it has ended.
 
         Jobs not done after `grace` seconds are given up. A thread that is stuck in one is a

@@ -72,7 +72,7 @@ class TrainPipeline(Generic[In, Out]):
         self._steps = 0
         self._runtime: Runtime | None = None
         self._interpreter: Interpreter | None = None
-        self._close_runtime: Callable[[], Any] = lambda: None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
         self._refusal = ""
         self._closed = False
 
@@ -86,7 +86,7 @@ class TrainPipeline(Generic[In, Out]):
                 f"progress() takes an iterator, not a {type(dataloader_iter).__name__}. Make one "
                 "for each epoch with `batches = iter(loader)`, and pass it to every call."
             )
-        if self._refusal:
+        if self._refusal and not self._closed:
             raise PipelineError(self._refusal)
         runtime, interpreter = self._start()
         training = self._model.training and self._optimizer is not None
@@ -164,19 +164,16 @@ class TrainPipeline(Generic[In, Out]):
 
     def close(self) -> None:
         """Finish the last update, restore the model and end the threads. Batches in flight go."""
-        try:
-            if not (self._closed or self._refusal):
-                self.synchronize()
-        finally:
-            self._closed = True
-            self._stop()
+        self._closed = True
+        # After a failure the other ranks may never come, so the wait for them is bounded.
+        self._stop(finish_updates=not self._refusal)
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        if failure and failure is not StopIteration and self._runtime and self._runtime.has_peers:
-            self._closed = True  # the other ranks may never come, so wait only for a while
+        if failure and self._runtime and self._runtime.has_peers:
+            self._stop(finish_updates=failure is StopIteration)
         self.close()
 
     def _start(self) -> tuple[Runtime, Interpreter]:
@@ -188,18 +185,19 @@ class TrainPipeline(Generic[In, Out]):
                     "Batches in flight were prepared for the previous model. Run them until "
                     "StopIteration, or drop them with reset(), before you attach another model."
                 )
-            self._stop()
+            self._stop(finish_updates=True)
             self._runtime, self._plans = None, {True: Plan(), False: Plan()}
         if self._runtime is None or self._interpreter is None:
             self._runtime = Runtime(self._model, self._schedule, self._forward_type, self._options)
             self._interpreter = Interpreter(self._runtime)
-            self._close_runtime = weakref.finalize(self, self._runtime.close)
+            self._finalizer = weakref.finalize(self, self._runtime.close)
         self._runtime.attach(self._optimizer)
         return self._runtime, self._interpreter
 
-    def _stop(self) -> None:
+    def _stop(self, finish_updates: bool) -> None:
         self._interpreter = None
-        self._close_runtime()
+        if self._runtime and self._finalizer and self._finalizer.detach():
+            self._runtime.close(finish_updates)
 
     def _looks_up_ahead(self) -> bool:
         return False

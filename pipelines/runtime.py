@@ -174,8 +174,11 @@ class Runtime:
             for each in [site] if site else self.sites.values():
                 torchrec.forget_prefetches(each.module)
 
-    def close(self) -> None:
-        """Give everything back, in bounded time. The garbage collector may call this anywhere."""
+    def close(self, finish_updates: bool = False) -> None:
+        """Give everything back, in bounded time unless `finish_updates`.
+
+        The garbage collector may call this on any thread.
+        """
         if on_worker_thread():  # it cannot wait for itself
             threading.Thread(target=self.close, name="embedline-close", daemon=True).start()
             return
@@ -183,7 +186,8 @@ class Runtime:
         self.lanes[LOADER].stop(_SHARED_GRACE if self.has_peers and not exiting else _LOADER_GRACE)
         for name in _SPARSE_LANES:
             if name in self.lanes:
-                ended = self.lanes[name].stop(_SHARED_GRACE)
+                is_patient = finish_updates and name == EMBEDDINGS
+                ended = self.lanes[name].stop(None if is_patient else _SHARED_GRACE)
                 if ended and name in self.groups:
                     ranks.destroy_lane_group(self.groups.pop(name))
         self.detach()

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Which fbgemm to install: cuda where an NVIDIA driver answers, else cpu.
+BUILD ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.ready-$(BUILD)
+
+.PHONY: env bench test lint
+
+env: $(READY)
+
+bench: $(READY)
+	@$(BIN)/python bench/pipeline_bench.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -q $(ARGS)
+
+# mypy finds the folders under their import names through a link called `embedline`.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && cd "$$scratch" && \
+	ln -s "$(CURDIR)" embedline && \
+	$(BIN)/mypy --config-file embedline/pyproject.toml --cache-dir "$(CURDIR)/.mypy_cache" \
+		$(foreach package,pipelines models readers bench cli,-p embedline.$(package))
+
+# Both fbgemm builds write one folder, so the other one goes first. TorchRec would pull in the
+# CUDA build, hence --no-deps.
+$(READY): pyproject.toml constraints.txt
+	@test $(BUILD) = cpu -o $(BUILD) = cuda || { echo "BUILD must be cpu or cuda" >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+	rm -f $(VENV)/.ready-*
+	$(BIN)/python -m pip uninstall -qq -y fbgemm-gpu fbgemm-gpu-cpu
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$(BUILD),dev]"
+	$(BIN)/python -m pip install -q -c constraints.txt --no-deps torchrec
+	touch $@

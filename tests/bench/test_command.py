@@ -1,0 +1,123 @@
+"""The benchmark, end to end and tiny. No test asserts a speed."""
+
+import json
+import re
+
+import pytest
+
+from embedline.bench import launch
+from embedline.bench.settings import BenchError
+from embedline.cli import main
+from tests.support.commands import TORCHRUN, python
+
+SCRIPT = "bench/pipeline_bench.py"
+TINY = "--rows 50 --dim 8 --batch-size 16 --top-mlp 8 --steps 3 --warmup 1 --rounds 1".split()  # noqa: SIM905
+OURS = [
+    "TrainPipelineBase",
+    "TrainPipelineSparseDist",
+    "TrainPipelineSemiSync",
+    "PrefetchTrainPipelineSparseDist",
+]
+
+
+def bench(*flags, launcher=(), **options):
+    report = json.loads(python(*launcher, SCRIPT, *TINY, *flags, "--json", **options).stdout)
+    return report, {row["name"]: row for row in report["results"]}
+
+
+def test_rows_json_freeing_and_failing_peers(tmp_path):
+    flags = ["--tables", 3, "--ranks", 2, "--compare-freeing", "--json", tmp_path / "out.json"]
+    result = python(SCRIPT, *TINY, *flags, "--rounds", 2, "--workload", "memory")
+    report = json.loads((tmp_path / "out.json").read_text())
+    rows = {row["name"]: row for row in report["results"]}
+    assert (report["format_version"], report["ok"]) == (1, True)
+    assert report["baseline"] == "torchrec.TrainPipelineSparseDist"
+    for name in OURS:
+        row = rf"^{name} +\| Runtime \(P90\): [\d.]+ ms +\| Memory \(P90\): [\d.]+ MiB +\| median"
+        assert re.search(row + r".* samples/s +\| [\d.]+x \(.* ok$", result.stdout, re.MULTILINE)
+        assert f"Freeing, {name}: " in result.stdout
+        assert len(rows[name]["round_mean_ms"]) == 2
+        is_exact = rows[name]["final_loss"] == rows["plain loop"]["final_loss"]
+        assert is_exact == (name != "TrainPipelineSemiSync")
+    assert re.search(r"torchrec.TrainPipelineSemiSync +\| failed: \w+Error", result.stdout)
+    assert "time: " in result.stderr and "run/s" in result.stderr  # the progress bar
+
+
+def test_real_data_on_two_ranks_with_every_lane_running(criteo_file):
+    report, rows = bench("--data", criteo_file, "--ranks", 2, "--model", "dlrm")
+    assert report["data_rows"] == (1 + 3 + 4) * 16 * 2
+    lanes = {lane: at for name in OURS for lane, at in rows[name]["lanes"].items()}
+    assert lanes == dict.fromkeys(["loader", "ids", "embeddings", "prefetch"], "thread")
+    assert rows["torchrec.TrainPipelineSparseDist"]["loss_matches"]
+
+
+def test_under_torchrun():
+    flags = "--model", "dcn", "--tables", 2, "--workload", "slow-loader", "--no-peers"
+    report, rows = bench(*flags, launcher=TORCHRUN)
+    assert report["settings"]["workload"]["ranks"] == 2 and report["loader_wait_ms"] > 0
+    assert list(rows) == ["plain loop", *OURS] and report["baseline"] == "plain loop"
+
+
+def test_own_model_and_batches_over_a_slow_link():
+    try:
+        with launch._link(2):
+            pass
+    except BenchError as error:
+        pytest.skip(str(error))
+    report, rows = bench("--model", "examples/custom_module.py:factory", "--workload", "slow-link")
+    assert report["ok"]
+    assert rows["TrainPipelineSemiSync"]["calls"][0]["ahead"] == ["input_dist", "lookup"]
+
+
+DRIFTING = """
+import itertools
+from embedline.models import DLRM
+
+builds = itertools.count()
+
+def make(setup):
+    model = DLRM(setup.tables, table_device="meta")
+    model.head.bias.data += next(builds)
+    return model
+"""
+
+
+def test_a_loss_that_differs_fails_the_run(tmp_path):
+    (tmp_path / "drifting.py").write_text(DRIFTING)
+    flags = "--model", "drifting:make", "--tables", 2, "--pipelines", "base", "--no-peers"
+    report, rows = bench(*flags, status=1, PYTHONPATH=str(tmp_path))
+    assert not report["ok"] and not rows["TrainPipelineBase"]["loss_matches"]
+
+
+def test_a_rank_that_dies_ends_the_run(tmp_path):
+    (tmp_path / "dying.py").write_text(
+        "import os, time\ndef make(setup):\n    os._exit(7) if setup.rank else time.sleep(999)"
+    )
+    flags = "--model", f"{tmp_path}/dying.py:make", "--ranks", 2
+    assert "Rank 1 ended with status 7" in python(SCRIPT, *flags, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data missing.tsv", "there is no file missing.tsv"),
+        ("--data README.md", "README.md, line 1: found 1 columns"),
+        ("--data README.md --tables 3", "Leave out --tables"),
+        ("--json missing/out.json", "cannot write missing/out.json"),
+        ("--data README.md --json README.md", "is the data file"),
+        ("--workload slow-link --ranks 1", "needs two ranks"),
+        ("--dim 6", "multiple of 4"),
+        ("--model missing:make", "cannot import missing"),
+        ("--model json:missing", "json has no function missing"),
+        ("--model resnet", "or module:factory"),
+        ("--steps 0", "whole number of 1 or more"),
+        ("--pipelines fast", "not one of base"),
+    ],
+)
+def test_mistakes_get_a_message(flags, message, capfd):
+    try:
+        status = main(["bench", *flags.split()])
+    except SystemExit as exit:
+        status = exit.code
+    error = capfd.readouterr().err
+    assert status == 2 and message in error and "Traceback" not in error

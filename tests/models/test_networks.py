@@ -1,0 +1,118 @@
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from embedline.models import DLRM, DCNv2, Table, make_optimizer, shard
+from embedline.readers import synthetic_batches
+from tests.support.loops import check_against_reference, plain_loop
+
+TABLES = [Table("a", 30, 8), Table("b", 20, 8, features=["b1", "b2"], pooling="mean")]
+NETWORKS = {"dlrm": DLRM, "dcn": DCNv2}
+
+
+def batches(count=4, seed=0):
+    return list(synthetic_batches(TABLES, 16, batches=count, ids_per_bag=3, seed=seed))
+
+
+def vectors(model, batch):
+    ids = batch.sparse_features.to_dict()
+    a, b = (model.embeddings.embedding_bags[name].weight for name in "ab")
+    bags = [a[ids["a"].values()].view(16, 3, 8).sum(1)]
+    bags += [b[ids[name].values()].view(16, 3, 8).mean(1) for name in ("b1", "b2")]
+    return [model.bottom(batch.dense_features), *bags]
+
+
+def test_dlrm_is_the_dot_product_of_every_pair():
+    model, (batch,) = DLRM(TABLES, top_mlp=(5,)), batches(1)
+    parts = vectors(model, batch)
+    dots = [(x * y).sum(1, keepdim=True) for x, y in itertools.combinations(parts, 2)]
+    expected = model.head(model.top(torch.cat([parts[0], *dots], dim=1))).squeeze(1)
+    loss, output = model(batch)
+    torch.testing.assert_close(output.logits, expected)
+    odds = torch.where(batch.labels == 1, expected.sigmoid(), 1 - expected.sigmoid())
+    torch.testing.assert_close(loss, -odds.log().mean())
+
+
+def test_dcn_is_a_stack_of_low_rank_crosses():
+    model, (batch,) = DCNv2(TABLES, top_mlp=(5,), cross_layers=2, cross_rank=3), batches(1)
+    x = x0 = torch.cat(vectors(model, batch), dim=1)
+    for down, up in model.interaction.layers:
+        x = x0 * (x @ (up.weight @ down.weight).T + up.bias) + x
+    torch.testing.assert_close(model(batch)[1].logits, model.head(model.top(x)).squeeze(1))
+
+
+def _sharded(network, sharding):
+    def build():
+        torch.manual_seed(0)
+        model = shard(NETWORKS[network](TABLES, top_mlp=(8,)), "cpu", sharding=sharding)
+        return model, make_optimizer(model, lr=0.1)
+
+    torch.manual_seed(0)
+    whole, (model, optimizer) = NETWORKS[network](TABLES, top_mlp=(8,)), build()
+    mine = batches(seed=dist.get_rank())
+    with torch.no_grad():
+        torch.testing.assert_close(model(mine[0])[1], whole(mine[0])[1])
+    used = {table.sharding_type for table in model.plan.plan["embeddings"].values()}
+    assert used == {sharding} or sharding is None
+
+    embeddings = model.module.embeddings
+    before = embeddings(mine[0].sparse_features).values().detach()
+    outputs = plain_loop(model, optimizer, mine * 5)
+    assert outputs[-4].loss < outputs[0].loss
+    assert not torch.equal(embeddings(mine[0].sparse_features).values(), before)
+    check_against_reference("sparse_dist", build, lambda: batches(seed=dist.get_rank()))
+
+
+@pytest.mark.parametrize(
+    "sharding", [None, "table_wise", "row_wise", "column_wise", "data_parallel"]
+)
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_sharded_model_equals_the_whole_one_and_trains(ranks, network, sharding):
+    ranks.run(_sharded, network, sharding)
+
+
+def _table_optimizer(name):
+    torch.manual_seed(0)
+    whole = DLRM(TABLES)
+    torch.manual_seed(0)
+    model = shard(DLRM(TABLES), "cpu", table_optimizer=name, table_lr=0.3)
+    (batch,) = batches(1)
+    for each in (whole, model):
+        each(batch)[0].backward()
+    weight = whole.embeddings.embedding_bags["a"].weight
+    squares = weight.grad.square()
+    scale = {"adagrad": squares, "rowwise_adagrad": squares.mean(1, keepdim=True)}.get(name)
+    step = weight.grad if scale is None else weight.grad / (scale.sqrt() + 1e-8)
+    (actual,) = model.state_dict()["embeddings.embedding_bags.a.weight"].local_shards()
+    torch.testing.assert_close(actual.tensor, weight.detach() - 0.3 * step, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["sgd", "adagrad", "rowwise_adagrad"])
+def test_tables_get_the_chosen_optimizer(one_rank, name):
+    one_rank.run(_table_optimizer, name)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Table("a", 0, 4), "rows must be 1 or more"),
+        (lambda: Table("a.b", 1, 4), "dot"),
+        (lambda: Table("a", 1, 4, pooling="max"), "'sum' or 'mean'"),
+        (lambda: DLRM([]), "at least one Table"),
+        (lambda: DLRM([Table("a", 1, 4), Table("b", 1, 8)]), "use DCNv2"),
+        (lambda: DCNv2([Table("a", 1, 4), Table("b", 1, 4, features="a")]), "'a' occurs twice"),
+        (lambda: DLRM(TABLES, top_mlp=(0,)), "width of 1 or more"),
+        (lambda: shard(DLRM(TABLES), "cpu", sharding="grid"), "one of table_wise"),
+        (lambda: shard(DLRM(TABLES), "cpu", table_optimizer="lion"), "one of rowwise_adagrad"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises(ValueError, match=message):
+        make()
+
+
+def test_sharding_without_a_process_group_says_how_to_make_one():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        shard(DLRM(TABLES), "cpu")

@@ -1,0 +1,108 @@
+"""Changing the import is all that a TorchRec user does."""
+
+import inspect
+
+import pytest
+import torch
+
+from embedline import pipelines
+from embedline.pipelines import PipelineError, TrainPipelineContext, TrainPipelineSparseDist
+from tests.support import toy
+from tests.support.loops import PIPELINES, check_against_reference, drain
+
+CLASSES = [
+    "TrainPipelineBase",
+    "TrainPipelineSparseDist",
+    "TrainPipelineSemiSync",
+    "PrefetchTrainPipelineSparseDist",
+]
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_arguments_and_defaults_are_torchrecs(name):
+    from torchrec.distributed.train_pipeline import train_pipelines
+
+    def positional(function):
+        return [
+            (p.name, getattr(p.default, "__name__", p.default))
+            for p in inspect.signature(function).parameters.values()
+            if p.kind is not p.KEYWORD_ONLY
+        ]
+
+    ours, theirs = getattr(pipelines, name), getattr(train_pipelines, name)
+    for method in ("__init__", "progress", "reset", "attach", "detach"):
+        if hasattr(theirs, method):
+            assert positional(getattr(ours, method)) == positional(getattr(theirs, method))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_attributes_that_examples_read(name):
+    model, optimizer = toy.build()
+    pipeline = getattr(pipelines, name)(model, optimizer, torch.device("cpu"))
+    assert (pipeline._model, pipeline._optimizer) == (model, optimizer)
+    assert pipeline._device == torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"enable_inplace_copy_batch": True}) for name in PIPELINES),
+        *(
+            (name, {argument: True})
+            for name in ("sparse_dist", "prefetch", "semi_sync")
+            for argument in ("apply_jit", "free_features_storage_early")
+        ),
+        ("sparse_dist", {"pipeline_postproc": True}),
+        ("sparse_dist", {"context_type": dict}),
+        ("sparse_dist", {"dmp_collection_sync_interval_batches": 0}),
+        ("sparse_dist", {"clear_data_dist_inputs": True, "free_tensors": False}),
+        ("semi_sync", {"start_batch": -1}),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_honoured_is_refused_by_name(name, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        PIPELINES[name](*toy.build(), "cpu", **options)
+
+
+def test_arguments_that_are_honoured():
+    class Mine(TrainPipelineContext):
+        pass
+
+    options = {"enqueue_batch_after_forward": True, "clear_data_dist_inputs": True}
+    check_against_reference("sparse_dist", toy.build, toy.make_batches, **options)
+    model, optimizer = toy.build()
+    loaded, seen = [], []
+    model.on_forward = lambda batch: seen.append(len(loaded))
+    with TrainPipelineSparseDist(
+        model, optimizer, "cpu", context_type=Mine, loader_thread=False, **options
+    ) as pipeline:
+        batches = (loaded.append(batch) or batch for batch in toy.make_batches())
+        for _ in range(3):
+            pipeline.progress(batches)
+        assert {type(context) for context in pipeline.contexts} == {Mine}
+    assert seen == [1, 3, 4]
+
+
+def test_an_overridden_torchrec_hook_is_refused():
+    with pytest.raises(TypeError, match="_backward"):
+
+        class Custom(TrainPipelineSparseDist):
+            def _backward(self, losses):
+                losses.backward()
+
+
+def test_mistakes_name_their_fix():
+    model, optimizer = toy.build()
+    with pytest.raises(TypeError, match=r"order is \(model, optimizer, device\)"):
+        TrainPipelineSparseDist(model, "cpu", optimizer)
+    with pytest.raises(TypeError, match="model must be"):
+        TrainPipelineSparseDist(optimizer, model, "cpu")
+    with pytest.raises(ValueError, match="Use 'cpu' or 'cuda'"):
+        TrainPipelineSparseDist(model, optimizer, "meta")
+    with pytest.raises(TypeError, match=r"iter\(loader\)"):
+        TrainPipelineSparseDist(model, optimizer, "cpu").progress(toy.make_batches())
+    for result, message in [(torch.ones(2), r"not \(losses, output\)"), (({}, 1), "stack several")]:
+        pipeline = PIPELINES["base"](model, optimizer, "cpu", lambda batch, r=result: r)
+        with pytest.raises(PipelineError, match=message), pipeline:
+            drain(pipeline, toy.make_batches())

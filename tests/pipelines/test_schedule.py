@@ -1,0 +1,41 @@
+import pytest
+
+from embedline.pipelines import schedules
+from embedline.pipelines import stages as s
+from embedline.pipelines.schedule import IDS, LOADER, MAIN, Row, Schedule, Stage
+
+LOAD, COPY, FORWARD = Row(s.load, 1, LOADER), Row(s.copy, 1, LOADER), Row(s.forward, 0, MAIN)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([LOAD, FORWARD], "forward reads batch before"),
+        ([COPY, LOAD, FORWARD], "copy reads host_batch before"),
+        ([LOAD, Row(s.copy, 2, LOADER)], "copy reads host_batch before"),
+        ([LOAD, COPY, Row(s.forward, 1, MAIN)], "forward cannot run at offset 1"),
+        ([LOAD, Row(s.load, 2, LOADER)], "Two stages write host_batch"),
+        ([Row(s.zero_grad, 0, MAIN)] * 2, "two rows"),
+        ([Row(s.optimizer, 0, MAIN, after=((s.load, 1),)), LOAD], "waits for load"),
+        ([Row(Stage("odd", s.load.bind, writes=("typo",)), 0, MAIN)], "typo, which is no field"),
+    ],
+)
+def test_a_table_that_cannot_run_is_refused(rows, message):
+    with pytest.raises(ValueError, match=message):
+        Schedule(rows)
+
+
+def test_frees_follow_from_reads():
+    users = schedules.semi_sync().users
+    assert users["batch"] == {s.copy, s.exchange_sizes, s.forward_from_embeddings}
+    assert users["dist_inputs"] == {s.receive_ids, s.lookup, s.forward_from_embeddings}
+    assert "output" not in users
+
+
+def test_a_worker_thread_goes_straight_through_the_exchange_of_ids():
+    rows = schedules.prefetch().on_threads([IDS]).rows
+    assert [(row.stage, row.offset) for row in rows[-3:]] == [
+        (s.exchange_sizes, 2),
+        (s.send_ids, 2),
+        (s.receive_ids, 2),
+    ]

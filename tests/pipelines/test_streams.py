@@ -1,0 +1,156 @@
+"""The CUDA path, against the recording stand-in."""
+
+import dataclasses
+import threading
+from functools import partial
+
+import pytest
+import torch
+
+from embedline.pipelines import schedules
+from embedline.pipelines.lanes import Lane, Ticket
+from embedline.pipelines.schedule import Schedule
+from embedline.pipelines.streams import Streams
+from tests.support import toy
+from tests.support.fake_cuda import FakeCuda
+from tests.support.loops import (
+    PIPELINES,
+    SPARSE,
+    assert_identical,
+    check_against_reference,
+    drain,
+    outcome,
+    reference,
+)
+
+
+def on_streams(name, embed=None, **options):
+    with FakeCuda().installed() as cuda:
+        model, optimizer = toy.build(embed)
+        with PIPELINES[name](model, optimizer, "cpu", **options) as pipeline:
+            outputs = [drain(pipeline, map(toy.make_batch, range(6))) for _ in range(2)]
+            return cuda, outcome(outputs, model, optimizer), pipeline.explain()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"loader_thread": False}, {"free_tensors": False}], ids=str
+)
+@pytest.mark.parametrize("name", PIPELINES)
+def test_every_access_is_ordered(name, options):
+    cuda, actual, explanation = on_streams(name, **options)
+    assert cuda.violations == []
+    model, optimizer = toy.build()
+    outputs = [reference(name, model, optimizer, toy.make_batches(6)) for _ in range(2)]
+    assert_identical(actual, outcome(outputs, model, optimizer))
+    assert cuda.pinned == 2 * 6 * 3
+    assert len(cuda.streams) == 1 + len(explanation.lanes)
+    assert all(stream.clock[stream] for stream in cuda.streams), "a stream did no work"
+
+
+def irregular(model, batch):
+    """Late, repeated, skipped and mismatched calls, which all take the eager paths."""
+    number = batch["number"]
+    result = model.table(batch["more" if number == 3 else "ids"])
+    if number in (2, 4, 5):
+        result = result + model.table(batch["more"])
+    return result + model.other(batch["ids"] + 0)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_eager_calls_are_ordered(name):
+    assert on_streams(name, irregular)[0].violations == []
+
+
+def test_the_turn_to_semi_sync_is_ordered():
+    assert on_streams("semi_sync", start_batch=3)[0].violations == []
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_work_between_steps_is_ordered(name):
+    def between():
+        model.eval()
+        drain(pipeline, map(toy.make_batch, range(2)))
+        model(toy.make_batch(9))
+        model.train()
+        model.load_state_dict({key: value * 1 for key, value in model.state_dict().items()})
+
+    with FakeCuda().installed() as cuda:
+        model, optimizer = toy.build()
+        with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+            assert len(drain(pipeline, map(toy.make_batch, range(5)), between)) == 5
+    assert cuda.violations == []
+
+
+def test_sparse_stages_run_on_the_callers_thread_and_their_own_streams():
+    """NCCL needs one order of collectives, and fbgemm one fixed prefetch stream."""
+    seen = set()
+    with FakeCuda().installed() as cuda:
+        model, optimizer = toy.build()
+        model.table.on_event = lambda event, number, tensor: seen.add(
+            (event, number > 0, threading.current_thread(), cuda.current_stream().name)
+        )
+        with PIPELINES["prefetch"](model, optimizer, "cpu") as pipeline:
+            drain(pipeline, toy.make_batches())
+    assert {thread for _, _, thread, _ in seen} == {threading.main_thread()}
+    assert {stream for event, _, _, stream in seen if event == "prefetch"} == {"lane 3"}
+    assert {s for event, later, _, s in seen if event == "input_dist" and later} == {"lane 2"}
+
+
+def kinds(violations):
+    return {violation.partition(":")[0] for violation in violations}
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_stand_in_catches_a_missing_event_wait(name, monkeypatch):
+    monkeypatch.setattr(Ticket, "wait", Ticket.wait_on_host)
+    assert "missing wait" in kinds(on_streams(name)[0].violations)
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_stand_in_catches_an_early_free(name, monkeypatch):
+    monkeypatch.setattr(Streams, "keep_alive", lambda self, value: None)
+    assert kinds(on_streams(name)[0].violations) == {"early free"}
+
+
+def test_stand_in_catches_one_wait_removed_from_a_table(monkeypatch):
+    rows = [dataclasses.replace(row, after_main=False) for row in schedules.semi_sync().rows]
+    monkeypatch.setattr(schedules, "semi_sync", lambda: Schedule(rows))
+    assert kinds(on_streams("semi_sync", start_batch=3)[0].violations) == {"missing wait"}
+
+
+def test_stand_in_catches_an_update_that_does_not_wait_for_prefetch(monkeypatch):
+    monkeypatch.setattr(Lane, "join", lambda self: None)
+    assert "missing wait" in kinds(on_streams("prefetch")[0].violations)
+
+
+def _torchrec_on_streams(name, kind):
+    from tests.support import sharded
+
+    build = partial(sharded.build, kind, ("row_wise", "table_wise"))
+    with FakeCuda().installed() as cuda:
+        batches = partial(sharded.make_batches, weighted=kind == "weighted")
+        explanation = check_against_reference(name, build, batches)
+    assert cuda.violations == []
+    assert set(explanation.lanes.values()) <= {"stream", "thread and stream"}
+
+
+@pytest.mark.parametrize("kind", ["mean", "weighted", "sequence"])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_torchrec_modules_on_streams(ranks, name, kind):
+    ranks.run(_torchrec_on_streams, name, kind)
+
+
+def test_inverse_indices_are_kept_alive():
+    from torchrec import KeyedJaggedTensor
+
+    with FakeCuda().installed() as cuda:
+        inverse = (["a"], torch.zeros(1, 2, dtype=torch.int64))
+        ones = torch.ones(1, dtype=torch.int64)
+        ids = KeyedJaggedTensor(["a"], ones, lengths=ones, inverse_indices=inverse)
+        side = cuda.Stream("cpu", 0)
+        side.wait_stream(cuda.main)
+        with cuda.stream(side):
+            Streams(torch.device("cpu"), cuda).keep_alive({"ids": ids})
+            inverse[1].sum()
+        del ids, inverse
+    assert cuda.violations == []

@@ -1,0 +1,59 @@
+import ast
+import importlib
+import shutil
+import zipfile
+
+import pytest
+
+from tests.support.commands import ROOT, python
+
+LAYERS = ["pipelines", "models", "readers", "bench", "cli"]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_follow_the_layers(layer):
+    later = tuple(f"embedline.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :])
+    for path in (ROOT / layer).rglob("*.py"):
+        for name in imports(path):
+            assert not name.startswith(later), path
+            if name.startswith(("torchrec", "fbgemm")):
+                assert layer != "pipelines" and path.name == "torchrec_adapter.py", path
+                assert layer == "bench" or "train_pipeline" not in name, path
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_public_names_exist_and_are_documented(layer):
+    package = importlib.import_module(f"embedline.{layer}")
+    docs = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    for name in package.__all__:
+        assert hasattr(package, name) and name in docs
+
+
+def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=ignored)
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        packed = {name for name in wheel.namelist() if name.endswith(".py")}
+        wheel.extractall(tmp_path / "site")
+    modules = {path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    assert packed == {f"embedline/{module}" for module in modules}
+    assert (
+        "embedline = embedline.cli:main"
+        in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
+    )
+
+    code = "import sys, embedline.cli as cli; print(cli.__file__); sys.exit(cli.main())"
+    flags = "bench --rows 50 --tables 2 --steps 2 --rounds 1 --pipelines base --no-peers"
+    output = python("-c", code, *flags.split(), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert output.stdout.startswith(str(tmp_path / "site"))
+    assert "TrainPipelineBase | Runtime (P90): " in output.stdout
