@@ -60,7 +60,9 @@ def _sharded(network, sharding):
     embeddings = model.module.embeddings
     before = embeddings(mine[0].sparse_features).values().detach()
     outputs = plain_loop(model, optimizer, mine * 5)
-    assert outputs[-4].loss < outputs[0].loss
+    epochs = torch.stack([output.loss for output in outputs]).view(5, -1).sum(1)
+    dist.all_reduce(epochs)
+    assert epochs[-1] < epochs[0]
     assert not torch.equal(embeddings(mine[0].sparse_features).values(), before)
     check_against_reference("sparse_dist", build, lambda: batches(seed=dist.get_rank()))
 
