@@ -40,6 +40,7 @@ def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
         "settings": asdict(settings),
         "environment": timed["environment"],
         "data_rows": timed["data_rows"],
+        "own_batches": timed["own_batches"],
         "loader_wait_ms": timed["loader_seconds"] * 1000,
         "baseline": baseline,
         "results": rows,
@@ -130,7 +131,9 @@ def _heading(report: dict[str, Any]) -> list[str]:
         f"tables {workload['tables']} x {workload['rows']:,} x {workload['dim']}",
         f"batch {workload['batch_size']:,} a rank",
     ]
-    if settings["data"]:
+    if report["own_batches"]:
+        facts[2:] = [f"its own batches, taken to have {workload['batch_size']:,} rows"]
+    elif settings["data"]:
         facts.append(f"{report['data_rows']:,} rows of {settings['data']}")
     else:
         facts.append(f"ids a bag {workload['ids_per_bag']}")
@@ -164,6 +167,6 @@ def _notes(report: dict[str, Any]) -> list[str]:
         for other in rows:
             if other["pipeline"] == row["pipeline"] and not other["free_tensors"]:
                 freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]
-                change = f" ({freed / held - 1:+.1%})" if held else ""
+                change = f" ({freed / held - 1:+.1%})" if held >= 2**20 else ""
                 notes.append(f"Freeing, {row['name']}: {_mib(held)} to {_mib(freed)}{change}.")
     return notes

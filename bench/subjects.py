@@ -53,6 +53,7 @@ class Subjects:
         rows = settings.batches * setup.batch_size * setup.world_size
         self.log = read_click_log(settings.data, rows) if settings.data else None
         self._premade: list[Any] = []
+        self.uses_own_batches = False
 
     def build(self) -> Subject:
         torch.manual_seed(self._settings.seed)
@@ -72,6 +73,11 @@ class Subjects:
                 )
             elif not hasattr(model, "fused_optimizer"):
                 model = model.to(self._setup.device)
+                if self._setup.world_size > 1:
+                    raise BenchError(
+                        f"{self._settings.model} has no TorchRec collection to shard, so its ranks "
+                        "would train apart. Wrap it in DDP, and return (model, optimizer)."
+                    )
             optimizer = models.make_optimizer(model, lr=_DENSE_LR)
         return Subject(model.train(), optimizer, self._batches(batches))
 
@@ -85,8 +91,12 @@ class Subjects:
     def _batches(self, given: Iterable[Any] | None) -> Callable[[], Iterator[Any]]:
         count = min(self._settings.batches, _DISTINCT_BATCHES)
         if given is not None:
-            if self.log:
-                raise BenchError(f"{self._settings.model} has its own batches. Leave out --data.")
+            self.uses_own_batches = True
+            if self.log or self._settings.workload.on_the_fly:
+                raise BenchError(
+                    f"{self._settings.model} has its own batches. Leave out --data, and pass "
+                    "--no-on-the-fly if the workload has that."
+                )
             if not (own := list(itertools.islice(given, count))):
                 raise BenchError(f"{self._settings.model} returned no batches.")
             return lambda: itertools.cycle(own)

@@ -65,6 +65,7 @@ class Pass:
             "stale_losses": self._stale_losses(runs),
             "loader_seconds": self._loader_seconds,
             "data_rows": len(log.labels) if log else None,
+            "own_batches": self._subjects.uses_own_batches,
             "environment": _environment(self._device),
         }
 

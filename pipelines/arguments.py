@@ -1,5 +1,6 @@
 """Finding a call's arguments in the batch, and checking later that they are the ones sent."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,8 @@ class Stamp:
             return _TensorStamp(node)
         if isinstance(node, nests.CONSTANTS):
             return type(node), node
+        if nests.is_bulk(node):
+            return type(node), copy.copy(node)
         if nests.children(node) is None:
             self.opaque = type(node)
         return type(node)

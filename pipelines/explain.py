@@ -100,4 +100,7 @@ def _place(name: str, runtime: Runtime) -> str:
         return "thread and stream" if threaded else "stream"
     if threaded:
         return "thread"
-    return f"inline ({'loader_thread=False' if name == LOADER else runtime.why_no_threads})"
+    why = runtime.why_no_threads
+    if name == LOADER:
+        why = "the loader communicates" if runtime.options.loader_thread else "loader_thread=False"
+    return f"inline ({why})"

@@ -32,7 +32,7 @@ class Sent(NamedTuple):
 class LookedUp(NamedTuple):
     result: Any
     modes: Modes
-    loads: int
+    generation: int
 
 
 @dataclass
@@ -45,7 +45,8 @@ class ForwardPass:
     def __enter__(self) -> None:
         runtime = self.step.runtime
         if runtime.sites:
-            self.batch = BatchIndex(self.context.batch)
+            is_watching = self.step.first or self.step.plan.newcomers
+            self.batch = BatchIndex(self.context.batch) if is_watching else None
             self.occurrences: Counter[str] = Counter()
             runtime.forward_pass = self
 
@@ -76,6 +77,9 @@ class PipelinedForward(MethodPatch):
                 "with the training step. If the loader runs the model, pass loader_thread=False."
             )
         if current is None:
+            if self._runtime.in_backward and not site.is_recomputed:
+                site.is_recomputed = True
+                site.generation += 1
             self._runtime.forget_prefetches(site)
             with self._runtime.exclusive(site):
                 return self.__wrapped__(*args, **kwargs)
@@ -95,6 +99,10 @@ class PipelinedForward(MethodPatch):
     def _watch(self, current: ForwardPass, key: CallKey, arguments: Arguments) -> Any:
         step = current.step
         with self._runtime.exclusive(self._site):
+            if current.batch is None or not (step.first or key in step.plan.newcomers):
+                step.plan.newcomers.add(key)
+                return self._run_eagerly(step, arguments)
+            step.plan.newcomers.discard(key)
             call, result = watch(
                 step, current.batch, self._site, key[1], arguments,
                 lambda: self._run_eagerly(step, arguments),
@@ -158,6 +166,7 @@ class EmbeddingPipelinedForward(PipelinedForward):
         why = step.training and (call.why_ids_stay or call.why_lookup_stays)
         if why and self._runtime.options.strict:
             del step.plan.calls[call.key]  # a retry is refused too
+            step.plan.newcomers.add(call.key)
             raise PipelineError(
                 f"strict=True, and {call} cannot run semi-synchronously: {why}. Change that, or "
                 "pass strict=False to keep this module synchronous."
@@ -170,8 +179,9 @@ class EmbeddingPipelinedForward(PipelinedForward):
         call, modes = step.plan.calls[key], Modes.current(step.modes.device_type)
         if modes != call.modes:
             step.plan.calls[key] = replace(call, modes=modes)
+            logger.info("The grad or autocast mode of %s changed; it is looked up again.", call)
         ahead = context.embeddings.get(key)
-        return ahead is None or (ahead.modes == modes and ahead.loads == self._site.loads)
+        return ahead is None or (ahead.modes == modes and ahead.generation == self._site.generation)
 
     def _hand_over(self, step: Step, context: TrainPipelineContext, key: CallKey) -> Any:
         if key in context.embeddings:

@@ -61,29 +61,41 @@ class Interpreter:
         self._schedule = runtime.schedule
         self._copy = self._schedule.writers["batch"]
         self._forward = self._schedule.writers["output"]
+        awaited = [offset for row in self._schedule.rows for _, offset in row.after]
+        self._lead = max(awaited, default=0)
+        """How far ahead the batches lie that the main lane waits for within a step."""
         self._feeds: list[Feed] = []
         self.feed: Feed | None = None
 
     def select(self, iterator: Iterator[Any], training: bool) -> Source:
-        """Turn to an iterator. Training batches in flight wait; a cut-short evaluation goes."""
+        """Turn to an iterator. What is in flight from the other mode's iterator waits."""
         feed = self.feed
         if feed is None or feed.source.iterator is not iterator:
-            keeps_all = not self._runtime.options.execute_all_batches
             self._runtime.join(LOADER)
             self._runtime.lanes[LOADER].follow_caller()  # its batches may be on the device already
-            self._feeds = [
-                f for f in self._feeds if f.training or keeps_all or f.source.iterator is iterator
-            ]
-            feed = next((f for f in self._feeds if f.source.iterator is iterator), None)
-            if feed is None:
-                feed = next((f for f in self._feeds if f.training == training), None)
-                if feed is None:
-                    self._feeds.append(feed := Feed(iterator, training))
-                feed.continue_with(iterator)
+            feed = self._feed_for(iterator, training)
             if feed is not self.feed:
                 self._runtime.forget_prefetches()
+        elif feed.window and feed.window[0].context.past_end:
+            # The end was seen only by reading ahead, and the caller may have begun a new epoch.
+            self._runtime.join(LOADER)
+            if feed.source.was_restarted():
+                feed.continue_with(iterator)
         self.feed, feed.training = feed, training
         return feed.source
+
+    def _feed_for(self, iterator: Iterator[Any], training: bool) -> Feed:
+        own = next((feed for feed in self._feeds if feed.source.iterator is iterator), None)
+        if own and not own.source.was_restarted():
+            return own
+        feed = own or next((feed for feed in self._feeds if feed.training == training), None)
+        if feed and (feed.training or not self._runtime.options.execute_all_batches):
+            feed.continue_with(iterator)
+            return feed
+        if feed:  # an evaluation that was cut short must not count in the next
+            self._feeds.remove(feed)
+        self._feeds.append(Feed(iterator, training))
+        return self._feeds[-1]
 
     def has_batches(self) -> bool:
         self._runtime.join(LOADER)
@@ -130,11 +142,20 @@ class Interpreter:
         return output
 
     def _has_ended(self, step: Step, feed: Feed) -> bool:
+        """Wait for the batches without which the step would stop half-way, open to Ctrl-C."""
+        if not feed.next_index:
+            self._runtime.join(*self._runtime.lanes)
+            with self._runtime.watching_the_loader():
+                self._await_batch(step, feed, len(feed.window), and_load=0)
         needed = 0 if self._runtime.options.execute_all_batches else _HELD_BACK
-        # One more than is needed, so that the loader has work during the step.
-        self._launch_up_to(step, feed, [self._copy], needed and needed + 1)
-        feed.window[needed].tickets[self._copy.stage].wait_on_host()
+        if (lead := max(needed, self._lead)) > 0:
+            self._await_batch(step, feed, lead, and_load=1)  # so that the loader is never idle
+        self._await_batch(step, feed, needed, and_load=0)
         return feed.window[needed].context.past_end
+
+    def _await_batch(self, step: Step, feed: Feed, position: int, and_load: int) -> None:
+        self._launch_up_to(step, feed, [self._copy], position + and_load)
+        feed.window[position].tickets[self._copy.stage].wait_on_host()
 
     def _launch_up_to(self, step: Step, feed: Feed, rows: list[Row], offset: int) -> None:
         """Launch rows for each batch up to `offset` that lacks them. This also fills a pipeline."""

@@ -1,6 +1,8 @@
 """A lane is a queue of ordered work: a worker thread, a stream, both, or just the caller."""
 
+import atexit
 import contextlib
+import ctypes
 import queue
 import threading
 from collections.abc import Callable
@@ -31,8 +33,8 @@ class Ticket:
             self.error, self._event = error, event
             self._done.set()
 
-    def wait_on_host(self) -> None:
-        self._done.wait()
+    def wait_on_host(self, timeout: float | None = None) -> None:
+        self._done.wait(timeout)
 
     def wait(self) -> None:
         """Order the calling thread and its current stream after the job, failed or not."""
@@ -123,11 +125,34 @@ class Lane:
         self._worker.join(grace)
         for ticket in self._unfinished.copy():
             ticket.finish(PipelineError("The pipeline was closed before this stage ran."))
+        self._worker.given_up = self._worker.is_alive()
+        if self._worker.given_up and is_exiting():
+            _interrupt_stragglers()
         return not self._worker.is_alive()
 
 
 class _Worker(threading.Thread):
-    pass
+    given_up = False
+
+
+@atexit.register
+def _interrupt_stragglers() -> None:
+    """Unwind the jobs that outlasted their pipeline.
+
+    At exit Python ends a daemon thread where it next takes the GIL, and inside a torch operator
+    that aborts the process.
+    """
+    stragglers = [thread for thread in threading.enumerate() if getattr(thread, "given_up", False)]
+    for thread in stragglers:
+        vars(thread)["given_up"] = False  # once is enough
+        identity = ctypes.c_ulong(thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(SystemExit))
+    for thread in stragglers:
+        thread.join(1)
+
+
+def is_exiting() -> bool:
+    return not threading.main_thread().is_alive()
 
 
 def on_worker_thread() -> bool:

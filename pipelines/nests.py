@@ -17,6 +17,7 @@ import torch
 CONSTANTS = (
     type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device,
 )  # fmt: skip
+_PLAIN, _BULK = frozenset(CONSTANTS), 8
 _NEVER_ENTERED = (
     *CONSTANTS, torch.Tensor, torch.nn.Module, torch.autograd.graph.Node, torch.utils.data.Dataset,
     type, types.ModuleType, types.FunctionType, types.MethodType, Iterator, io.IOBase,
@@ -54,10 +55,20 @@ def _layout(kind: type) -> tuple[str, tuple[str, ...]]:
     return ("object" if slots or kind.__dictoffset__ else "leaf"), slots
 
 
+def is_bulk(node: Any) -> bool:
+    """Whether it is a long container of plain values, such as row names or a vocabulary.
+
+    Walks pass over those, which would cost more than the step.
+    """
+    if type(node) not in (list, tuple, dict) or len(node) < _BULK:
+        return False
+    return _PLAIN.issuperset(map(type, node.values() if type(node) is dict else node))
+
+
 def children(node: Any) -> list[tuple[Any, Any]] | None:
     """Return the (step, child) pairs of a node, or None for a leaf."""
     layout, slots = _layout(type(node))  # type: ignore[arg-type]
-    if layout == "leaf":
+    if layout == "leaf" or is_bulk(node):
         return None
     if layout == "mapping":
         return list(node.items())

@@ -179,7 +179,7 @@ class TrainPipeline(Generic[In, Out]):
     def _start(self) -> tuple[Runtime, Interpreter]:
         if self._closed:
             raise PipelineError("The pipeline is closed. Make a new one.")
-        if self._runtime and self._interpreter and self._runtime.model is not self._model:
+        if self._runtime and self._interpreter and self._runtime.model() is not self._model:
             if self._interpreter.has_batches():
                 raise PipelineError(
                     "Batches in flight were prepared for the previous model. Run them until "

@@ -37,6 +37,8 @@ class Plan:
         self.calls: dict[CallKey, Call] = {}
         self.watched = False
         """Whether a forward has run, so that there can be anything to send ahead."""
+        self.newcomers: set[CallKey] = set()
+        """Calls that came in a later forward, and are watched when they come again."""
         self.fallbacks: Counter[CallKey] = Counter()
 
     def pipelined(self) -> list[Call]:
@@ -45,6 +47,8 @@ class Plan:
 
     def why_lookup_stays(self, site: Site) -> str:
         """A module's lookups all go ahead or all stay: its updates must share one lane."""
+        if site.is_recomputed:
+            return "backward calls it again, as activation checkpointing does"
         for call in self.calls.values():
             if call.site is site and call.why_ids_stay:
                 return f"call {call.occurrence + 1} of the same module is not pipelined"

@@ -1,6 +1,7 @@
 """The few collectives that the engine issues itself."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,3 +39,27 @@ def all_agree(vote: bool, group: dist.ProcessGroup | None, device: torch.device)
         ballot = torch.tensor([int(vote)], device=device)
     dist.all_reduce(ballot, dist.ReduceOp.MIN, group=group)
     return bool(ballot.item())
+
+
+def collectives_so_far(group: dist.ProcessGroup | None) -> list[int]:
+    """Count the collectives issued on `group` and on the default group."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return []
+    groups: list[Any] = [each for each in (group, dist.group.WORLD) if each and each.size() > 1]
+    return [each._get_sequence_number_for_group() for each in groups]
+
+
+class BeforeShutdown:
+    """Runs `finalize` when `destroy_process_group()` is called, while the groups still work.
+
+    torch has no public hook for that, but 2.13 first finalizes what is in a private list.
+    """
+
+    def __init__(self, finalize: Callable[[], None]) -> None:
+        self.finalize = finalize
+        self._list: list[Any] = getattr(dist.distributed_c10d._world, "comms", [])
+        self._list.append(self)
+
+    def cancel(self) -> None:
+        if self in self._list:
+            self._list.remove(self)

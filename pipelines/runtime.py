@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,8 @@ from torch import nn
 
 from . import ranks, streams
 from . import torchrec_adapter as torchrec
-from .forwards import ForwardPass, PipelinedForward
-from .lanes import Lane, Ticket, on_worker_thread
+from .forwards import ForwardPass, PipelinedForward, logger
+from .lanes import Lane, Ticket, is_exiting, on_worker_thread
 from .patches import Intercept, MethodPatch
 from .protocol import PipelineError
 from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, Schedule
@@ -36,12 +37,11 @@ class Runtime:
         wrapper: type[PipelinedForward] | None,
         options: Options,
     ) -> None:
-        self.model = model
+        self.model = weakref.ref(model)  # a model may hold its pipeline
         self.options = options
         self.streams = streams.streams_of(options.device)
         self.sites = {site.name: site for site in find_sites(model)} if wrapper else {}
-        self.replica_sync = torchrec.replica_sync(model)
-        self.attached = False
+        self.attached = self.in_backward = False
         self.forward_pass: ForwardPass | None = None
         self.looked_up_ahead: set[Site] = set()
         self.updates: deque[Ticket] = deque()
@@ -77,6 +77,25 @@ class Runtime:
             for name in (IDS, EMBEDDINGS)
             if self._group and name in threaded and name in self.lanes
         }
+        self._before_shutdown = None
+        if EMBEDDINGS in self.groups:  # TorchRec's users destroy the groups and close nothing
+            self._before_shutdown = ranks.BeforeShutdown(self._await_updates)
+
+    def _await_updates(self) -> None:
+        for update in self.updates:
+            update.wait_on_host(_SHARED_GRACE)
+
+    @contextlib.contextmanager
+    def watching_the_loader(self) -> Iterator[None]:
+        """Round an iterator's first batch: if the loader communicates, it cannot have a thread."""
+        before = ranks.collectives_so_far(self._group)
+        yield
+        if self.lanes[LOADER].threaded and ranks.collectives_so_far(self._group) != before:
+            self.lanes[LOADER].threaded = False
+            logger.warning(
+                "The loader issues collectives on the model's process group, so it runs on the "
+                "caller's thread from now on. To overlap it, give it a group of its own."
+            )
 
     @property
     def has_peers(self) -> bool:
@@ -93,11 +112,22 @@ class Runtime:
                     f"A TorchRec pipeline is attached to {site.name}. Call its detach() first."
                 )
         self._patches = [self._wrapper(site, self) for site in self.sites.values()]
+        self._patches += [self._mode_guard(site) for site in self.sites.values()]
         if any(name in self.lanes for name in _TABLE_LANES):
             self._patches += self._state_guards(optimizer)
         for patch in self._patches:
             patch.install()
         self.attached = True
+
+    def _mode_guard(self, site: Site) -> MethodPatch:
+        """A job that is under way must see the module in the mode that it was submitted in."""
+
+        def handler(train: Any, mode: bool = True) -> Any:
+            if mode != site.module.training and not on_worker_thread():
+                self.join(*_SPARSE_LANES)
+            return train(mode)
+
+        return Intercept(site.module, "train", handler)
 
     def _state_guards(self, optimizer: torch.optim.Optimizer | None) -> Iterator[MethodPatch]:
         """Make the usual ways to the tables wait for the update that is under way."""
@@ -109,12 +139,12 @@ class Runtime:
 
         def outdate(site: Site) -> MethodPatch:
             def handler(original: Any, *args: Any, **kwargs: Any) -> Any:
-                site.loads += 1
+                site.generation += 1
                 return wait_first(original, *args, **kwargs)
 
             return Intercept(site.module, "_load_from_state_dict", handler)
 
-        optimizers = [optimizer, *torchrec.fused_optimizers(self.model)]
+        optimizers = [optimizer, *torchrec.fused_optimizers(self.model())]
         for site in self.sites.values():
             optimizers += torchrec.fused_optimizers(site.module)
             yield outdate(site)
@@ -182,8 +212,11 @@ class Runtime:
         if on_worker_thread():  # it cannot wait for itself
             threading.Thread(target=self.close, name="embedline-close", daemon=True).start()
             return
-        exiting = not threading.main_thread().is_alive()
-        self.lanes[LOADER].stop(_SHARED_GRACE if self.has_peers and not exiting else _LOADER_GRACE)
+        if self._before_shutdown:
+            self._before_shutdown.cancel()
+        self.lanes[LOADER].stop(
+            _SHARED_GRACE if self.has_peers and not is_exiting() else _LOADER_GRACE
+        )
         for name in _SPARSE_LANES:
             if name in self.lanes:
                 is_patient = finish_updates and name == EMBEDDINGS

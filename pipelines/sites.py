@@ -26,8 +26,9 @@ class Site:
         self._groups = [group for group in self._find_groups() if group and group.size() > 1]
         self.group = self._groups[0] if self._groups else None
         """The ranks that make each call together, or None if this rank is on its own."""
-        self.loads = 0
-        """Counts `load_state_dict` calls, each of which outdates what was looked up ahead."""
+        self.is_recomputed = False
+        self.generation = 0
+        """Goes up when what was looked up ahead is outdated, as by `load_state_dict`."""
 
     def _find_groups(self) -> list[dist.ProcessGroup | None]:
         if not (dist.is_available() and dist.is_initialized()):

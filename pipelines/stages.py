@@ -17,6 +17,7 @@ from .results import finish_awaitables
 from .schedule import EMBEDDINGS, IDS, Stage
 from .sites import borrowed
 from .step import Step
+from .torchrec_adapter import replica_sync
 
 Bind = Callable[[Step, TrainPipelineContext], Job | None]
 
@@ -30,12 +31,8 @@ def load(step: Step, context: TrainPipelineContext) -> Job:
     source, modes = step.source, step.modes.for_inputs()
 
     def job() -> None:
-        try:
-            if not source.ended:
-                with modes.applied():
-                    context.host_batch = next(source.iterator)
-        except StopIteration:
-            source.ended = True
+        with modes.applied():
+            context.host_batch = source.take()
         context.past_end = source.ended
         if context.host_batch is None and not source.ended:
             raise PipelineError(
@@ -153,7 +150,7 @@ def lookup(step: Step, context: TrainPipelineContext) -> Job | None:
             for call, result in launched:
                 with call.modes.applied():
                     finished = finish_awaitables(result)
-                context.embeddings[call.key] = LookedUp(finished, call.modes, call.site.loads)
+                context.embeddings[call.key] = LookedUp(finished, call.modes, call.site.generation)
 
     return job if calls else None
 
@@ -202,7 +199,11 @@ def backward(step: Step, context: TrainPipelineContext) -> Job | None:
         # share, which it does without the GIL. A collection on a lane in that moment would clear
         # the node's weak references, and DDP's first step has one there.
         node = context.losses.grad_fn
-        context.losses.sum(dim=0).backward()
+        step.runtime.in_backward = True
+        try:
+            context.losses.sum(dim=0).backward()
+        finally:
+            step.runtime.in_backward = False
         del node
 
     return job if step.training else None
@@ -226,7 +227,7 @@ def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
 
 @stage()
 def sync_replicas(step: Step, context: TrainPipelineContext) -> Job | None:
-    sync, interval = step.runtime.replica_sync, step.runtime.options.replica_sync_interval
+    sync, interval = replica_sync(step.runtime.model()), step.runtime.options.replica_sync_interval
     if not step.training or sync is None or interval is None or step.number % interval:
         return None
 

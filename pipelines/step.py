@@ -28,12 +28,36 @@ class Options:
     dynamic: bool = False
 
 
-@dataclass
 class Source:
     """An iterator, which is not asked again once it has ended."""
 
-    iterator: Iterator[Any]
-    ended: bool = False
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self.iterator = iterator
+        self.ended = False
+        self._state = self._attributes()
+
+    def take(self) -> Any:
+        """Return the next batch, or None if that ends the iterator."""
+        if self.ended:
+            return None
+        try:
+            return next(self.iterator)
+        except StopIteration:
+            self.ended = True
+            return None
+        finally:
+            self._state = self._attributes()
+
+    def was_restarted(self) -> bool:
+        """Whether the iterator has changed since it was last asked. The loader must be idle.
+
+        `iter(loader)` may rewind the same object, as it does with persistent workers.
+        """
+        now = self._attributes()
+        return now.keys() != self._state.keys() or any(now[k] is not self._state[k] for k in now)
+
+    def _attributes(self) -> dict[str, Any]:
+        return dict(getattr(self.iterator, "__dict__", ()))
 
 
 @dataclass(frozen=True)

@@ -27,14 +27,19 @@ class Streams:
     def keep_alive(self, value: Any) -> None:
         """Keep the allocator from reusing `value`'s memory until the current stream is done."""
         stream = self.current()
-        for _, node in nests.walk(value):
-            if isinstance(node, torch.Tensor):
-                if node.device.type == self._device.type:
-                    node.record_stream(stream)
-            elif nests.has_method(node, "record_stream"):
-                # It may hold tensors that the walk cannot see. The walk still goes on, since
-                # KeyedJaggedTensor's method leaves out the inverse indices.
-                node.record_stream(stream)
+        # An object's own method may reach tensors that a walk cannot see. It is not enough, since
+        # KeyedJaggedTensor's leaves out the inverse indices.
+        for _, node in nests.walk(value, _records_itself):
+            if _records_itself(node):
+                visible = list(nests.tensors(node))
+                on_device = [t for t in visible if t.device.type == self._device.type]
+                if on_device or not visible:
+                    for each in {id(each): each for each in (node, *on_device)}.values():
+                        each.record_stream(stream)
+
+
+def _records_itself(node: Any) -> bool:
+    return nests.has_method(node, "record_stream")
 
 
 def streams_of(device: torch.device) -> Streams | None:
@@ -45,9 +50,21 @@ def pin(batch: Any) -> Any:
     """Pin the host tensors of a batch: a copy from pageable memory would block the host."""
 
     def pins_itself(node: Any) -> bool:
-        return nests.has_method(node, "pin_memory") and all(t.is_cpu for t in nests.tensors(node))
+        if isinstance(node, torch.Tensor):
+            return node.is_cpu
+        return nests.has_method(node, "pin_memory") and all(
+            tensor.is_cpu and not _is_expanded(tensor) for tensor in nests.tensors(node)
+        )
 
-    return nests.transform(batch, pins_itself, lambda node: node.pin_memory())
+    def pinned(node: Any) -> Any:
+        return (node.contiguous() if _is_expanded(node) else node).pin_memory()
+
+    return nests.transform(batch, pins_itself, pinned)
+
+
+def _is_expanded(node: Any) -> bool:
+    """`pin_memory` keeps strides, and cannot write a tensor whose elements overlap."""
+    return isinstance(node, torch.Tensor) and node.layout == torch.strided and 0 in node.stride()
 
 
 def move(batch: Any, device: torch.device) -> Any:

@@ -147,9 +147,9 @@ def forget_prefetches(module: nn.Module) -> None:
         kernel.lxu_cache_locations_list.clear()
 
 
-def fused_optimizers(module: nn.Module) -> list[torch.optim.Optimizer]:
+def fused_optimizers(module: Any) -> list[torch.optim.Optimizer]:
     is_fused = _is(module, "torchrec.optim.fused", "FusedOptimizerModule")
-    return [module.fused_optimizer] if is_fused else []  # type: ignore[list-item]
+    return [module.fused_optimizer] if is_fused else []
 
 
 def replica_sync(model: Any) -> Callable[[], None] | None:

@@ -33,7 +33,13 @@ def build(loss):
         run("ours", "embedline", [[10, 10], [10, 30], [5, 5]], loss),
         run("torchrec.TrainPipelineSparseDist", "torchrec", [[20, 20], [20, 20], [15, 15]]),
     ]
-    timed = {"runs": runs, "environment": {"device": "cpu"}, "data_rows": None, "loader_seconds": 0}
+    timed = {
+        "runs": runs,
+        "environment": {"device": "cpu"},
+        "data_rows": None,
+        "own_batches": False,
+        "loader_seconds": 0,
+    }
     return report.build(SETTINGS, {"time": timed, "memory": {"runs": runs}})
 
 

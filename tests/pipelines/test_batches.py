@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from embedline.pipelines import PipelineError, streams
+from embedline.pipelines import PipelineError, nests, streams
 from tests.support import toy
 from tests.support.loops import (
     EXACT,
@@ -215,3 +215,59 @@ def test_evaluation_under_inference_mode(name):
         model.train()
         assert len(drain(pipeline, lazy)) == 3  # loaded during the evaluation, and trainable
         assert not any(call.fallbacks for call in pipeline.explain())
+
+
+class Rewinding:
+    def __iter__(self):
+        self.batches = iter(toy.make_batches(3))
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+@pytest.mark.parametrize("persistent_workers", [True, False])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_counted_loop_over_an_iterator_that_is_restarted(name, persistent_workers):
+    model, optimizer, ran = recording()
+    loader = Rewinding()
+    if persistent_workers:
+        loader = DataLoader(toy.make_batches(3), None, num_workers=1, persistent_workers=True)
+    with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+        for _ in range(3):
+            batches = iter(loader)
+            for _ in range(3):
+                pipeline.progress(batches)
+        with pytest.raises(StopIteration):
+            pipeline.progress(batches)
+    assert [number for number, _ in ran] == [0, 1, 2] * 3
+
+
+@pytest.mark.parametrize(("restarts", "expected"), [(False, [0, 1, 2]), (True, [0, 0, 0])])
+@pytest.mark.parametrize("name", PIPELINES)
+def test_an_evaluation_goes_on_unless_it_is_restarted(name, restarts, expected):
+    model, optimizer, ran = recording()
+    train, valid = iter(toy.make_batches()), iter(Rewinding())
+    with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+        for _ in range(3):
+            model.train()
+            pipeline.progress(train)
+            model.eval()
+            pipeline.progress(iter(valid) if restarts else valid)
+    assert [number for number, training in ran if not training] == expected
+
+
+def test_long_plain_containers_are_passed_over():
+    batch = {"names": ["row"] * 100, "vocabulary": dict.fromkeys(range(100), 1), "x": torch.ones(1)}
+    assert len(list(nests.walk(batch))) == 4
+    mixed = [*range(100), torch.ones(1)]
+    assert streams.move(mixed, torch.device("meta"))[-1].is_meta
+
+
+def test_a_copy_to_a_device_does_not_block():
+    class Watched:
+        def to(self, device, non_blocking):
+            return non_blocking
+
+    assert streams.move(Watched(), torch.device("cuda", 0)) is True
+    assert streams.move(Watched(), torch.device("cpu")) is False

@@ -1,12 +1,14 @@
 """What is pipelined, what is not, and that the result is a plain loop's either way."""
 
 import logging
+import time
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from embedline.pipelines import PipelineError, ShardedModule, TrainPipelineSemiSync
 from tests.support import toy
@@ -19,6 +21,8 @@ from tests.support.loops import (
     outcome,
     plain_loop,
 )
+
+EXACT_SPARSE = ["sparse_dist", "prefetch"]
 
 
 def exact_run(name, build, batches=toy.make_batches):
@@ -217,3 +221,32 @@ def test_semi_sync_discards_lookups_made_in_another_mode():
 def test_the_protocol_is_structural():
     assert isinstance(toy.ToyTable(), ShardedModule)
     assert not isinstance(nn.EmbeddingBag(2, 2), ShardedModule)
+
+
+@pytest.mark.parametrize("name", EXACT_SPARSE)
+def test_input_dist_sees_the_mode_of_its_step(name):
+    class Masking(toy.ToyTable):
+        def input_dist(self, ctx, ids):
+            time.sleep(0.02)  # long enough for the caller to switch modes
+            return super().input_dist(ctx, ids + self.training)
+
+    def run(loop):
+        model, optimizer = build_with(Masking)
+        outputs = loop(model, optimizer, lambda: (model.eval(), time.sleep(0.04), model.train()))
+        return outcome(outputs, model, optimizer)
+
+    def pipelined(model, optimizer, between):
+        with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+            return drain(pipeline, toy.make_batches(4), between)
+
+    expected = run(lambda m, o, between: plain_loop(m, o, toy.make_batches(4), after_step=between))
+    assert_identical(run(pipelined), expected)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_semi_sync_keeps_a_checkpointed_module_synchronous(reentrant):
+    def embed(model, batch):
+        scale = torch.ones(1, requires_grad=True)
+        return checkpoint(lambda s: model.table(batch["ids"]) * s, scale, use_reentrant=reentrant)
+
+    assert "checkpointing" in exact_run("semi_sync", partial(toy.build, embed))[0].reason

@@ -3,9 +3,11 @@
 import copy
 import gc
 import pickle
+import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -236,6 +238,14 @@ def stuck():
     yield from toy.make_batches(3)
     threading.Event().wait()
 
+def busy():
+    yield from toy.make_batches(3)
+    while True:
+        toy.torch.rand(200, 200) @ toy.torch.rand(200, 200)
+
+with PIPELINES["base"](*toy.build(), "cpu") as closed:
+    for batches in [busy()] * 2:
+        closed.progress(batches)
 kept = []
 for make in PIPELINES.values():
     for batches in (stuck(), map(toy.make_batch, range(10**9))):
@@ -264,3 +274,38 @@ def test_evaluation_changes_nothing():
     assert_identical(outcome([], model, optimizer), before)
     assert all(parameter.grad is None for parameter in model.parameters())
     assert torch.is_grad_enabled()
+
+
+def test_a_model_that_holds_its_pipeline_is_collected():
+    before = lane_threads()
+    model, optimizer = toy.build()
+    model.pipeline = PIPELINES["semi_sync"](model, optimizer, "cpu")
+    model.pipeline.progress(iter(toy.make_batches()))
+    del model, optimizer
+    gc.collect()
+    assert lane_threads() == before
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_ctrl_c_while_the_loader_is_slow_loses_nothing(name):
+    resumed = threading.Event()
+
+    def loader():
+        for batch in toy.make_batches():
+            if batch["number"] == 4:
+                time.sleep(0.5)  # the steps before it finish, and the caller waits
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                resumed.wait(20)
+            yield batch
+
+    model, optimizer = toy.build()
+    expected = outcome(reference(name, model, optimizer, toy.make_batches()), model, optimizer)
+    model, optimizer = toy.build()
+    outputs, batches = [], loader()
+    with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+        with pytest.raises(KeyboardInterrupt):
+            while True:
+                outputs.append(pipeline.progress(batches))
+        resumed.set()
+        outputs += drain(pipeline, batches)
+    assert_identical(outcome(outputs, model, optimizer), expected)

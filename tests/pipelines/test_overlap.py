@@ -44,8 +44,8 @@ def test_the_loader_runs_during_forward(name):
 
     def loader():
         for number in range(COUNT):
-            if number:
-                events.expect("forward", max(0, number - 2))
+            if number >= 2:
+                events.expect("forward", number - 2)
             events.note("load", number)
             yield toy.make_batch(number)
 

@@ -26,7 +26,9 @@ from tests.support.loops import (
     drain,
     outcome,
     plain_loop,
+    reference,
 )
+from tests.support.ranks import Ranks
 
 EXACT_SPARSE = ["sparse_dist", "prefetch"]
 
@@ -301,3 +303,52 @@ def _torchrecs_pipeline_attached():
 
 def test_a_model_that_torchrecs_pipeline_holds(one_rank):
     one_rank.run(_torchrecs_pipeline_attached)
+
+
+def _communicating_loader(name):
+    def loader():
+        for batch in sharded.make_batches(10):
+            dist.all_reduce(torch.ones(1))
+            yield batch
+
+    model, optimizer = sharded.build()
+    expected = outcome(reference(name, model, optimizer, list(loader())), model, optimizer)
+    model, optimizer = sharded.build()
+    with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+        assert_identical(outcome(drain(pipeline, loader()), model, optimizer), expected)
+        assert pipeline.explain().lanes["loader"].startswith("inline")
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_a_loader_that_communicates_moves_to_the_callers_thread(two_ranks, name):
+    two_ranks.run(_communicating_loader, name)
+
+
+def _destroyed_without_close():
+    model, optimizer = sharded.build()
+    module, updated = model.module.first, []
+    compute = module.compute_and_output_dist
+
+    def slow_update(result):
+        result.values().register_hook(lambda grad: time.sleep(0.3) or updated.append(1))
+        return result
+
+    def spy(ctx, dist_input):
+        (awaitable := compute(ctx, dist_input)).callbacks.append(slow_update)
+        return awaitable
+
+    module.compute_and_output_dist = spy
+    pipeline, batches = (
+        PIPELINES["semi_sync"](model, optimizer, "cpu"),
+        iter(sharded.make_batches()),
+    )
+    for _ in range(3):
+        pipeline.progress(batches)
+    dist.destroy_process_group()
+    assert len(updated) == 3
+    pipeline.close()
+
+
+def test_destroying_the_groups_waits_for_the_last_update():
+    with Ranks(2) as ranks:
+        ranks.run(_destroyed_without_close)

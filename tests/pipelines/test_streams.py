@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from embedline.pipelines import schedules
 from embedline.pipelines.lanes import Lane, Ticket
 from embedline.pipelines.schedule import Schedule
-from embedline.pipelines.streams import Streams
+from embedline.pipelines.streams import Streams, pin
 from tests.support import toy
 from tests.support.fake_cuda import FakeCuda
 from tests.support.loops import (
@@ -154,3 +155,26 @@ def test_inverse_indices_are_kept_alive():
             inverse[1].sum()
         del ids, inverse
     assert cuda.violations == []
+
+
+def test_what_a_batch_leaves_on_the_host_is_not_recorded():
+    class Holder:
+        def __init__(self, **parts):
+            vars(self).update(parts)
+
+        def record_stream(self, stream):
+            recorded.append(self)
+
+    recorded, cuda = [], FakeCuda()
+    on_host = Holder(values=torch.ones(1))
+    batch = Holder(values=torch.ones(1, device="meta"), on_host=on_host)
+    with mock.patch.object(
+        torch.Tensor, "record_stream", lambda t, _: recorded.append(t.device.type)
+    ):
+        Streams(torch.device("meta"), cuda).keep_alive([batch, Holder(values=torch.ones(1))])
+    assert recorded == [batch, "meta"]
+
+
+def test_an_expanded_tensor_is_made_dense_before_it_is_pinned():
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
+        assert pin([torch.ones(1).expand(4)])[0].stride() == (1,)
