@@ -1,6 +1,7 @@
 """The benchmark's command line."""
 
 import argparse
+import importlib.util
 import json
 import math
 import os
@@ -56,13 +57,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     # fmt: off
     add = parser.add_argument_group("what to run").add_argument
     add("--workload", choices=WORKLOADS, default="small", help="default: %(default)s")
-    add("--model", type=_model, default=MODELS[0],
-        help="torchrec-dlrm (default), dlrm, dcn, or your own as module:factory")
+    add("--model", type=_model,
+        help="torchrec-dlrm, dlrm, dcn, or your own as module:factory (default: the first, if "
+        "TorchRec is installed and the tables are on the device; else dlrm)")
     add("--data", metavar="FILE", help="a Criteo click log, in place of random batches")
     add("--pipelines", type=_pipelines, default=tuple(PIPELINES), metavar="A,B",
         help=f"default: {','.join(PIPELINES)}")
     add("--no-peers", dest="peers", action="store_false", help="leave out TorchRec's pipelines")
     add("--compare-freeing", action="store_true", help="also run ours with free_tensors=False")
+    add("--accelerate", action="store_true", help="give our rows accelerate(model)")
+    add("--kernel", action="store_true", help="time only the table kernels, against fbgemm's")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
 
     add = parser.add_argument_group("sizes (default: the workload's)").add_argument
@@ -78,9 +82,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--on-the-fly", action=argparse.BooleanOptionalAction,
         help="make each batch when it is asked for")
 
+    add = parser.add_argument_group("tables of dlrm and dcn (default: the workload's)").add_argument
+    add("--placement", choices=("device", "host", "disk"))
+    add("--cache-fraction", type=amount, metavar="X", help="cache size over table size")
+    add("--files", choices=("sparse", "cached", "cold"), help="the state of a disk table's files")
+    add("--table-dir", metavar="DIR", help="where the files go for the length of the run")
+    add("--prefetch-batches", type=count, metavar="N", help="default: 2 with a cache, else 1")
+
     add = parser.add_argument_group("measuring").add_argument
     add("--steps", type=count, default=30, metavar="N", help="timed steps a round (%(default)s)")
-    add("--warmup", type=_at_least(0), default=5, metavar="N", help="steps left out (%(default)s)")
+    add("--warmup", type=_at_least(0), metavar="N", help="steps left out (the workload's)")
+    add("--memory-steps", type=count, metavar="N", help="default: --steps, but at most 10")
     add("--rounds", type=count, default=3, metavar="N", help="turns for each row (%(default)s)")
     add("--seed", type=_at_least(0), default=0, metavar="N")
     add("--json", nargs="?", const="-", metavar="FILE",
@@ -106,8 +118,34 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         if workload.tables != 26 or sizes.get("ids_per_bag", 1) != 1:
             raise BenchError("A click log has 26 single ids. Leave out --tables and --ids-per-bag.")
         workload = replace(workload, ids_per_bag=1)
-    others = {f.name for f in fields(Settings)} - {"name", "workload"}
-    return Settings(arguments.workload, workload, **{n: getattr(arguments, n) for n in others})
+    on_device = workload.placement == "device"
+    if (workload.cache_fraction and on_device) or (
+        workload.placement == "disk" and not workload.cache_fraction
+    ):
+        raise BenchError(
+            "--placement disk needs a --cache-fraction, and --placement device takes none."
+        )
+    if arguments.table_dir and not os.access(arguments.table_dir, os.W_OK):
+        raise BenchError(f"--table-dir: cannot write to {arguments.table_dir}.")
+    has_torchrec = importlib.util.find_spec("torchrec") is not None
+    values: dict[str, Any] = {f.name: getattr(arguments, f.name, None) for f in fields(Settings)}
+    values.update(
+        name=arguments.workload,
+        workload=workload,
+        model=arguments.model
+        or MODELS[0 if (has_torchrec and on_device) or arguments.accelerate else 1],
+        peers=arguments.peers and has_torchrec and on_device,
+        prefetch_batches=arguments.prefetch_batches or (2 if workload.cache_fraction else 1),
+        memory_steps=arguments.memory_steps or min(arguments.steps, 10),
+    )
+    settings = Settings(**values)
+    if not on_device and not settings.has_own_tables:
+        raise BenchError(f"--placement {workload.placement} needs --model dlrm or --model dcn.")
+    if settings.accelerate and settings.has_own_tables:
+        raise BenchError(
+            f"The tables of {settings.model} are on our kernels. Leave out --accelerate."
+        )
+    return settings
 
 
 def _check_writable(target: str, data: str | None) -> None:
@@ -126,17 +164,21 @@ def run(arguments: argparse.Namespace) -> int:
         settings = _settings(arguments)
         if arguments.json not in (None, "-"):
             _check_writable(arguments.json, settings.data)
-        passes = launch.measure(settings)
-        if passes is None:  # under torchrun, rank 0 reports
+        if arguments.kernel:
+            from . import kernel  # the only path on which this process needs torch
+
+            result, render = kernel.measure(settings), kernel.render
+        elif passes := launch.measure(settings):
+            result, render = report.build(settings, passes), report.render
+        else:  # under torchrun, rank 0 reports
             return 0
-        result = report.build(settings, passes)
-        print(report.render(result), file=sys.stderr if arguments.json == "-" else sys.stdout)
+        print(render(result), file=sys.stderr if arguments.json == "-" else sys.stdout)
         text = json.dumps(result, indent=2, allow_nan=False)
         if arguments.json == "-":
             print(text)
         elif arguments.json is not None:
             Path(arguments.json).write_text(text + "\n")
-    except (BenchError, OSError) as error:
+    except (BenchError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

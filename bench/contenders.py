@@ -1,6 +1,7 @@
 """The rows of the benchmark."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from embedline import pipelines
 
 from . import torchrec_adapter
 from .loops import PlainLoop
-from .settings import PIPELINES, Settings
+from .settings import ACCELERATED, IN_RAM, PIPELINES, Settings
 from .subjects import Subject
 
 
@@ -21,13 +22,15 @@ class Contender:
     """"plain", "embedline" or "torchrec"."""
     pipeline: str = ""
     free_tensors: bool = True
+    variant: str = ""
+    """How its model differs from the run's: "accelerated", or "in RAM"."""
+    prefetch_batches: int = 1
 
     @property
     def name(self) -> str:
-        if self.source == "plain":
-            return "plain loop"
         prefix = "torchrec." if self.source == "torchrec" else ""
-        return prefix + PIPELINES[self.pipeline] + ("" if self.free_tensors else " (no freeing)")
+        notes = ", ".join(filter(None, [self.variant, "" if self.free_tensors else "no freeing"]))
+        return prefix + PIPELINES.get(self.pipeline, "plain loop") + (notes and f" ({notes})")
 
     @property
     def is_stale(self) -> bool:
@@ -42,6 +45,8 @@ class Contender:
         elif self.source == "torchrec":
             yield torchrec_adapter.pipeline_class(PIPELINES[self.pipeline])(*arguments, **options)
         else:
+            if self.pipeline == "prefetch":
+                options = {"prefetch_batches": self.prefetch_batches}
             kind = getattr(pipelines, PIPELINES[self.pipeline])
             with kind(*arguments, **options, free_tensors=self.free_tensors) as pipeline:
                 yield pipeline
@@ -52,7 +57,19 @@ PLAIN = Contender("plain")
 
 def contenders(settings: Settings) -> list[Contender]:
     freeing = (True, False) if settings.compare_freeing else (True,)
-    ours = [Contender("embedline", key, free) for key in settings.pipelines for free in freeing]
-    # TorchRec's SparseDist is what every ratio refers to.
-    keys = [key for key in PIPELINES if key in settings.pipelines or key == "sparse-dist"]
-    return [PLAIN, *ours, *(Contender("torchrec", key) for key in keys if settings.peers)]
+    variant = ACCELERATED if settings.accelerate else ""
+    workload, chosen = settings.workload, settings.pipelines
+    # A SparseDist is what every ratio refers to: TorchRec's, or ours if there is a cache.
+    with_baseline = [key for key in PIPELINES if key in chosen or key == "sparse-dist"]
+    rows = [PLAIN, *([Contender("plain", variant=variant)] if variant else [])]
+    for key in with_baseline if workload.cache_fraction else chosen:
+        rows += [
+            Contender("embedline", key, f, variant, settings.prefetch_batches) for f in freeing
+        ]
+    size = 4 * workload.tables * workload.rows * workload.dim
+    if (
+        workload.placement == "disk"
+        and size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2
+    ):
+        rows.append(Contender("embedline", "sparse-dist", variant=IN_RAM))
+    return rows + [Contender("torchrec", key) for key in with_baseline if settings.peers]

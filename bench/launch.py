@@ -34,7 +34,7 @@ def measure(settings: Settings) -> dict[str, Any] | None:
     passes: dict[str, Any] = {}
     with (
         _terminate_as_exit(),
-        tempfile.TemporaryDirectory(prefix="embedline-bench-") as folder,
+        tempfile.TemporaryDirectory(prefix="embedline-bench-", dir=settings.table_dir) as folder,
         _torchrun_store(),
         _link(settings.workload.link_gbit) as enter_link,
     ):

@@ -19,7 +19,7 @@ def _use_this_checkout() -> None:
 
 def main() -> int:
     if missing := [
-        name for name in ("torch", "numpy", "tqdm") if not importlib.util.find_spec(name)
+        name for name in ("torch", "numba", "numpy", "tqdm") if not importlib.util.find_spec(name)
     ]:
         sys.exit(
             f"error: this Python lacks {', '.join(missing)}. Run `make bench`, which builds an "

@@ -7,31 +7,40 @@ from typing import Any
 
 import numpy as np
 
-from .settings import Settings
+from .settings import ACCELERATED, IN_RAM, Settings
 
 FORMAT_VERSION = 1
-_PEER, _PLAIN = "torchrec.TrainPipelineSparseDist", "plain loop"
+_OURS, _PEER, _PLAIN = "TrainPipelineSparseDist", "torchrec.TrainPipelineSparseDist", "plain loop"
 # Atomic adds make a GPU's sums vary from run to run. On a CPU the loss must be the same bits.
 _GPU_TOLERANCE = 1e-4
+_KERNEL_TOLERANCE = 1e-3
 
 
 def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
     timed = passes["time"]
     rounds = {run["name"]: run["rounds"] for run in timed["runs"]}
-    has_peer = _PEER in rounds and not _error(rounds[_PEER])
-    baseline = _PEER if has_peer else _PLAIN
+    wanted = _OURS if settings.workload.cache_fraction else _PEER
+    baseline = wanted if wanted in rounds and not _error(rounds[wanted]) else _PLAIN
+    in_ram = rounds.get(f"{_OURS} ({IN_RAM})")
     tolerance = 0 if timed["environment"]["device"] == "cpu" else _GPU_TOLERANCE
     rows = []
     for run, memory in zip(timed["runs"], passes["memory"]["runs"], strict=True):
-        row = {key: run[key] for key in ("name", "source", "pipeline", "free_tensors")}
+        row = {key: run[key] for key in ("name", "source", "pipeline", "free_tensors", "variant")}
         row["error"] = _error([*run["rounds"], *memory["rounds"]])
         if not row["error"]:
-            stale = run["pipeline"] == "semi-sync"
-            reference = timed["stale_losses"] if stale else rounds[_PLAIN][0]["losses"]
+            # Our kernels round differently from fbgemm's, so they have a plain loop of their own.
+            plain = f"{_PLAIN} ({ACCELERATED})" if run["variant"] == ACCELERATED else _PLAIN
+            reference, allowed = rounds[plain][0]["losses"], tolerance
+            if run["pipeline"] == "semi-sync":
+                reference = timed["stale_losses"][run["variant"]]
+            elif run["name"] == plain != _PLAIN:
+                reference, allowed = rounds[_PLAIN][0]["losses"], _KERNEL_TOLERANCE
+            if in_ram and not _error(in_ram):
+                row["speed_against_ram"] = _ratios(run["rounds"], in_ram)
             row.update(_speed(settings, run["rounds"], rounds[baseline]))
             row["memory_p90_bytes"] = round(np.percentile(memory["rounds"][0]["readings"], 90))
-            row.update(_loss(run["rounds"], reference, tolerance))
-            row.update({key: run["rounds"][0].get(key) for key in ("lanes", "calls")})
+            row.update(_loss(run["rounds"], reference, allowed))
+            row.update({key: run["rounds"][0].get(key) for key in ("lanes", "calls", "cache")})
         rows.append(row)
     checked = [row for row in rows if row["source"] != "torchrec"]
     return {
@@ -51,20 +60,25 @@ def _error(rounds: list[dict[str, Any]]) -> str | None:
     return next((run["error"] for run in rounds if "error" in run), None)
 
 
+def _ratios(rounds: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> list[float]:
+    ratios = [peer["total"] / run["total"] for run, peer in zip(rounds, baseline, strict=True)]
+    return [min(ratios), statistics.median(ratios), max(ratios)]
+
+
 def _speed(
     settings: Settings, rounds: list[dict[str, Any]], baseline: list[dict[str, Any]]
 ) -> dict[str, Any]:
     steps = [step for run in rounds for step in run["readings"]]
     means = [run["total"] / settings.steps for run in rounds]
-    ratios = [peer["total"] / run["total"] for run, peer in zip(rounds, baseline, strict=True)]
+    low, middle, high = _ratios(rounds, baseline)
     samples = settings.workload.batch_size * settings.workload.ranks
     return {
         "runtime_p90_ms": float(np.percentile(steps, 90)),
         "runtime_median_ms": statistics.median(steps),
         "round_mean_ms": means,
         "samples_per_second": samples * 1000 / statistics.median(means),
-        "speedup": statistics.median(ratios),
-        "speedup_range": [min(ratios), max(ratios)],
+        "speedup": middle,
+        "speedup_range": [low, high],
     }
 
 
@@ -137,6 +151,13 @@ def _heading(report: dict[str, Any]) -> list[str]:
         facts.append(f"{report['data_rows']:,} rows of {settings['data']}")
     else:
         facts.append(f"ids a bag {workload['ids_per_bag']}")
+    if workload["placement"] != "device":
+        facts.append(f"tables on {workload['placement']}")
+    if workload["placement"] == "disk":
+        facts.append(f"{workload['files']} files")
+    if workload["cache_fraction"]:
+        size = 4 * workload["tables"] * workload["rows"] * workload["dim"]
+        facts.append(f"cache {_mib(workload['cache_fraction'] * size)} for {size / 1e9:.1f} GB")
     if workload["link_gbit"]:
         facts.append(f"link {workload['link_gbit']:g} Gbit/s")
     if workload["loader_wait"]:
@@ -160,12 +181,27 @@ def _notes(report: dict[str, Any]) -> list[str]:
     ]
     if lanes := {name: at for row in ours for name, at in row["lanes"].items()}:
         notes.append("Lanes: " + ", ".join(f"{name}: {at}" for name, at in lanes.items()) + ".")
+    if "torchrec" not in report["environment"]["packages"]:
+        notes.append("TorchRec is not installed, so its pipelines are left out.")
     for row in ours:
+        if cache := row["cache"]:
+            hit_rate = cache["hits"] / max(1, cache["hits"] + cache["misses"])
+            against = row.get("speed_against_ram")
+            notes.append(
+                f"Cache, {row['name']}: {hit_rate:.1%} hits, {_mib(cache['bytes_read'])} read, "
+                f"{_mib(cache['bytes_written'])} written"
+                + (
+                    "; {1:.2f}x ({0:.2f}-{2:.2f}) of all in RAM.".format(*against)
+                    if against
+                    else "."
+                )
+            )
         for call in row["calls"]:
             if call["reason"] and call["mode"]:
                 notes.append(f"{row['name']} holds back {call['module']}: {call['reason']}.")
         for other in rows:
-            if other["pipeline"] == row["pipeline"] and not other["free_tensors"]:
+            is_twin = (other["pipeline"], other["variant"]) == (row["pipeline"], row["variant"])
+            if is_twin and not other["free_tensors"]:
                 freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]
                 change = f" ({freed / held - 1:+.1%})" if held >= 2**20 else ""
                 notes.append(f"Freeing, {row['name']}: {_mib(held)} to {_mib(freed)}{change}.")

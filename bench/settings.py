@@ -15,6 +15,7 @@ PIPELINES = {
     "prefetch": "PrefetchTrainPipelineSparseDist",
 }
 MODELS = ("torchrec-dlrm", "dlrm", "dcn")
+ACCELERATED, IN_RAM = "accelerated", "in RAM"
 DENSE_FEATURES = 13
 TAIL = 4
 """Batches after the measured ones, so that a pipeline is still working ahead in the last."""
@@ -37,8 +38,16 @@ class Workload:
     loader_wait: float = 0
     """How long the loader waits for each batch, in steps of a plain loop."""
     on_the_fly: bool = False
+    placement: str = "device"
+    cache_fraction: float = 0
+    """The cache's budget, as a share of its table's bytes."""
+    files: str = "sparse"
+    """"sparse", or written out and then "cached" by the system, or kept "cold"."""
+    warmup: int = 5
 
 
+# The warm-up fills the cache.
+_DISK: dict[str, Any] = {"placement": "disk", "cache_fraction": 0.1, "warmup": 30}
 WORKLOADS = {
     "small":       Workload(1, 200_000, 16,  256,  1, (64,)),
     "one-hot":     Workload(2, 100_000, 64, 2048,  1, (512, 256)),
@@ -46,6 +55,10 @@ WORKLOADS = {
     "slow-loader": Workload(1, 100_000, 64, 2048,  1, (256, 128), loader_wait=1),
     "multi-hot":   Workload(1, 200_000, 64, 2048, 10, (256, 128)),
     "memory":      Workload(2,  20_000, 64, 2048, 20, (256, 128), on_the_fly=True),
+    "disk":        Workload(1, 200_000, 64, 2048,  1, (512, 256), files="cached", **_DISK),
+    "disk-cold":   Workload(1, 200_000, 64, 2048,  1, (512, 256), files="cold", **_DISK),
+    "huge":        Workload(1, 200_000_000, 64, 2048, 1, (512, 256), tables=2, on_the_fly=True,
+                            placement="disk", cache_fraction=0.0003, warmup=100),
 }  # fmt: skip
 
 
@@ -59,14 +72,21 @@ class Settings:
     pipelines: tuple[str, ...]
     peers: bool
     compare_freeing: bool
+    accelerate: bool
+    prefetch_batches: int
+    table_dir: str | None
     steps: int
-    warmup: int
+    memory_steps: int
     rounds: int
     seed: int
 
     @property
     def batches(self) -> int:
-        return self.warmup + self.steps + TAIL
+        return self.workload.warmup + max(self.steps, self.memory_steps) + TAIL
+
+    @property
+    def has_own_tables(self) -> bool:
+        return self.model in MODELS[1:]
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Settings":

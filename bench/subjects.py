@@ -1,14 +1,18 @@
 """The model, optimizer and batches that every contender gets."""
 
+import contextlib
 import importlib
 import inspect
 import itertools
+import math
 import os
 import runpy
+import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,10 +23,11 @@ from embedline.models.torchrec_adapter import collections
 from embedline.readers import synthetic_batches
 from embedline.readers.criteo import read_click_log
 
-from . import torchrec_adapter
-from .settings import MODELS, BenchError, Settings, Setup
+from . import table_files, torchrec_adapter
+from .settings import ACCELERATED, IN_RAM, MODELS, BenchError, Settings, Setup
 
-_DENSE_LR, _TABLE_LR = 0.01, 0.002  # at higher rates, sums of 20 ids a bag diverge
+# At higher rates, sums of 20 ids a bag diverge.
+_DENSE_LR, _TABLE_OPTIMIZER = 0.01, models.TableOptimizer("rowwise_adagrad", 0.002)
 _DISTINCT_BATCHES = 64
 
 
@@ -32,20 +37,26 @@ class Subject:
     optimizer: torch.optim.Optimizer
     batches: Callable[[], Iterator[Any]]
     """Returns an endless iterator that starts at the first batch."""
+    before_batch: Callable[[], None] = lambda: None
 
     def feed(self, count: int, seconds: float) -> Iterator[Any]:
         batches = self.batches()
         for _ in range(count):
+            self.before_batch()
             if seconds:
                 time.sleep(seconds)
             yield next(batches)
+
+    def own_tables(self) -> list[models.EmbeddingTables]:
+        return [m for m in self.model.modules() if isinstance(m, models.EmbeddingTables)]
 
 
 class Subjects:
     """Builds the same subject afresh for each run, so that no run inherits another's state."""
 
-    def __init__(self, settings: Settings, setup: Setup) -> None:
+    def __init__(self, settings: Settings, setup: Setup, folder: Path) -> None:
         self._settings, self._setup = settings, setup
+        self._folder, self._in_ram = folder / f"tables-{setup.rank}", False
         is_built_in = settings.model in MODELS
         self._factory: Callable[..., Any] = (
             self._built_in if is_built_in else _load_factory(settings.model)
@@ -55,7 +66,23 @@ class Subjects:
         self._premade: list[Any] = []
         self.uses_own_batches = False
 
-    def build(self) -> Subject:
+    @contextlib.contextmanager
+    def build(self, variant: str) -> Iterator[Subject]:
+        workload, self._in_ram = self._settings.workload, variant == IN_RAM
+        subject = self._make()
+        if variant == ACCELERATED:
+            models.accelerate(subject.model)
+        for tables in subject.own_tables():
+            tables.open()
+        table_files.prepare(self._folder, workload.files)
+        if workload.files == "cold":
+            subject.before_batch = lambda: table_files.drop_from_page_cache(self._folder)
+        yield subject
+        for tables in subject.own_tables():
+            tables.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _make(self) -> Subject:
         torch.manual_seed(self._settings.seed)
         takes_setup = inspect.signature(self._factory).parameters
         made = self._factory(self._setup) if takes_setup else self._factory()
@@ -67,26 +94,42 @@ class Subjects:
             )
         model, (optimizer, batches) = parts[0], (*parts[1:], None, None)[:2]
         if optimizer is None:
-            if collections(model):
-                model = models.shard(
-                    model, self._setup.device, sharding="table_wise", table_lr=_TABLE_LR
-                )
-            elif not hasattr(model, "fused_optimizer"):
-                model = model.to(self._setup.device)
-                if self._setup.world_size > 1:
-                    raise BenchError(
-                        f"{self._settings.model} has no TorchRec collection to shard, so its ranks "
-                        "would train apart. Wrap it in DDP, and return (model, optimizer)."
-                    )
+            model = self._place(model)
             optimizer = models.make_optimizer(model, lr=_DENSE_LR)
         return Subject(model.train(), optimizer, self._batches(batches))
 
+    def _place(self, model: nn.Module) -> nn.Module:
+        device, is_alone = self._setup.device, self._setup.world_size == 1
+        if collections(model):
+            return models.shard(
+                model, device, sharding="table_wise", table_optimizer=_TABLE_OPTIMIZER
+            )
+        if hasattr(model, "fused_optimizer"):
+            return model
+        if is_alone and not self._settings.peers:  # TorchRec's pipelines need a sharded model
+            return model.to(device)
+        if any(isinstance(module, models.EmbeddingTables) for module in model.modules()):
+            return models.shard(model, device)
+        if is_alone:
+            return model.to(device)
+        raise BenchError(
+            f"{self._settings.model} has no tables to shard, so its ranks would train apart. Wrap "
+            "it in DDP, and return (model, optimizer)."
+        )
+
     def _built_in(self, setup: Setup) -> nn.Module:
-        name, top_mlp = self._settings.model, self._settings.workload.top_mlp
+        name, workload, tables = self._settings.model, self._settings.workload, list(setup.tables)
         if name == "torchrec-dlrm":
-            return torchrec_adapter.dlrm(setup.tables, setup.dense_features, top_mlp)
+            return torchrec_adapter.dlrm(tables, setup.dense_features, workload.top_mlp)
+        if not self._in_ram:
+            budget = math.ceil(workload.cache_fraction * 4 * workload.rows * workload.dim) or None
+            path = self._folder if workload.placement == "disk" else None
+            tables = [
+                replace(t, placement=workload.placement, cache_bytes=budget, path=path)
+                for t in tables
+            ]
         network = models.DLRM if name == "dlrm" else models.DCNv2
-        return network(setup.tables, top_mlp=top_mlp, table_device="meta")
+        return network(models.EmbeddingTables(tables, _TABLE_OPTIMIZER), top_mlp=workload.top_mlp)
 
     def _batches(self, given: Iterable[Any] | None) -> Callable[[], Iterator[Any]]:
         count = min(self._settings.batches, _DISTINCT_BATCHES)
@@ -103,7 +146,9 @@ class Subjects:
         if self._settings.workload.on_the_fly:
             return self._generate
         if not self._premade:
-            count = self._settings.batches if self.log else count
+            # A cache must not see the same batches again.
+            is_whole = self.log or self._settings.workload.cache_fraction
+            count = self._settings.batches if is_whole else count
             self._premade = list(itertools.islice(self._generate(), count))
         return lambda: itertools.cycle(self._premade)
 

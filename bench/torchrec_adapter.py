@@ -29,6 +29,18 @@ def dlrm(tables: Sequence[Table], dense_features: int, top_mlp: Sequence[int]) -
     return model
 
 
+def fbgemm_tables(tables: Sequence[Table], lr: float) -> Any:
+    import_torchrec()
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    place = ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
+    return ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(table.rows, table.dim, *place) for table in tables],
+        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=lr,
+    )
+
+
 def pipeline_class(name: str) -> Any:
     import_torchrec()
     from torchrec.distributed.train_pipeline import train_pipelines

@@ -11,6 +11,7 @@ import statistics
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import asdict, astuple
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from embedline.models import Table
+from embedline.models import CacheStats, StorageError, Table
 from embedline.models.installation import InstallationError
 from embedline.pipelines import TrainPipeline
 from embedline.readers.criteo import DataError
@@ -33,11 +34,12 @@ from .settings import DENSE_FEATURES, TAIL, BenchError, Settings, Setup
 from .subjects import Subject, Subjects
 
 _TIMEOUT = datetime.timedelta(minutes=5)
-_MEMORY_STEPS = 10
 
 
 class Pass:
-    def __init__(self, settings: Settings, device: torch.device, loader_seconds: float) -> None:
+    def __init__(
+        self, settings: Settings, device: torch.device, loader_seconds: float, folder: Path
+    ) -> None:
         workload = settings.workload
         tables = tuple(
             Table(f"C{n + 1}", workload.rows, workload.dim) for n in range(workload.tables)
@@ -46,7 +48,7 @@ class Pass:
             device, dist.get_rank(), workload.ranks, workload.batch_size, DENSE_FEATURES, tables
         )
         self._settings, self._device, self._loader_seconds = settings, device, loader_seconds
-        self._subjects = Subjects(settings, setup)
+        self._subjects = Subjects(settings, setup, folder)
         self._contenders = contenders(settings)
         # A group of its own, which a contender that fails in mid-collective cannot disturb.
         self._control = dist.new_group(backend="gloo", timeout=_TIMEOUT)
@@ -54,10 +56,10 @@ class Pass:
     def time(self) -> dict[str, Any]:
         settings = self._settings
         # The first run in a process pays for page faults and code generation.
-        plain = self._run(PLAIN.running, Clock, min(settings.steps, 10))
-        self._loader_seconds = (
-            settings.workload.loader_wait * statistics.median(plain["readings"]) / 1000
-        )
+        self._run(PLAIN, Clock, min(settings.steps, 10))
+        if settings.workload.loader_wait:
+            step = statistics.median(self._run(PLAIN, Clock, settings.steps)["readings"])
+            self._loader_seconds = settings.workload.loader_wait * step / 1000
         runs = self._take_turns("time", Clock, settings.steps, settings.rounds)
         log = self._subjects.log
         return {
@@ -70,9 +72,11 @@ class Pass:
         }
 
     def memory(self) -> dict[str, Any]:
-        steps = min(self._settings.steps, _MEMORY_STEPS)
-        self._run(PLAIN.running, PeakMemory, 1)
-        return {"runs": self._take_turns("memory", PeakMemory, steps, rounds=1)}
+        for contender in self._contenders[:2]:  # loads the libraries and kernels
+            self._run(contender, PeakMemory, 1, may_fail=contender is not PLAIN)
+        return {
+            "runs": self._take_turns("memory", PeakMemory, self._settings.memory_steps, rounds=1)
+        }
 
     def _take_turns(
         self, label: str, meter: Callable[[torch.device], Meter], steps: int, rounds: int
@@ -84,46 +88,50 @@ class Pass:
         for contender in bar:
             bar.set_postfix_str(contender.name)
             if not any("error" in run for run in runs[contender]):
-                may_fail = contender is not PLAIN
-                runs[contender].append(self._run(contender.running, meter, steps, may_fail))
+                may_fail = contender.source != "plain"
+                runs[contender].append(self._run(contender, meter, steps, may_fail))
         return [{**vars(each), "name": each.name, "rounds": runs[each]} for each in runs]
 
-    def _stale_losses(self, runs: list[dict[str, Any]]) -> list[float] | None:
-        """Run the reference for SemiSync, stale in the modules that it looked up ahead."""
-        for contender, run in zip(self._contenders, runs, strict=True):
-            if contender.is_stale and "calls" in (first := run["rounds"][0]):
-                stale = {call["module"] for call in first["calls"] if "lookup" in call["ahead"]}
-                break
-        else:
-            return None
+    def _stale_losses(self, runs: list[dict[str, Any]]) -> dict[str, list[float]]:
+        """Run each variant's reference for SemiSync, stale where that looked up ahead."""
+        semi_sync = [
+            (contender, run["rounds"][0])
+            for contender, run in zip(self._contenders, runs, strict=True)
+            if contender.is_stale and "error" not in run["rounds"][0]
+        ]
+        calls = [call for _, first in semi_sync for call in first.get("calls", ())]
+        stale = {call["module"] for call in calls if "lookup" in call["ahead"]}
 
         def running(subject: Subject, device: torch.device) -> Any:
-            return contextlib.nullcontext(
-                StaleLoop(subject.model, subject.optimizer, device, stale)
-            )
+            loop = StaleLoop(subject.model, subject.optimizer, device, stale)
+            return contextlib.nullcontext(loop)
 
-        losses: list[float] = self._run(running, Clock, self._settings.steps)["losses"]
-        return losses
+        return {
+            variant: self._run(contender, Clock, self._settings.steps, running=running)["losses"]
+            for variant, contender in {each.variant: each for each, _ in semi_sync}.items()
+        }
 
     def _run(
         self,
-        running: Callable[[Subject, torch.device], Any],
+        contender: Contender,
         make_meter: Callable[[torch.device], Meter],
         steps: int,
         may_fail: bool = False,
+        running: Any = None,
     ) -> dict[str, Any]:
         """Run one contender on a fresh subject. Each reading is the worst rank's."""
         gc.unfreeze()
         gc.collect()
-        subject = self._subjects.build()
-        gc.freeze()  # a full collection takes as long as several steps, and hits whoever is on
-        dist.barrier(self._control)
-        try:
-            mine = self._train(running, subject, make_meter(self._device), steps)
-        except Exception as error:
-            if not may_fail:
-                raise
-            mine = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
+        with self._subjects.build(contender.variant) as subject:
+            gc.freeze()  # a full collection takes as long as several steps, and hits whoever is on
+            dist.barrier(self._control)
+            try:
+                meter = make_meter(self._device)
+                mine = self._train(running or contender.running, subject, meter, steps)
+            except Exception as error:
+                if not may_fail:
+                    raise
+                mine = {"error": " ".join(f"{type(error).__name__}: {error}".split())}
         ranks: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, mine, self._control)
         if failed := [rank for rank in ranks if "error" in rank]:
@@ -134,7 +142,7 @@ class Pass:
         return {**ranks[0], "readings": readings, "total": total, "losses": losses}
 
     def _train(self, running: Any, subject: Subject, meter: Meter, steps: int) -> dict[str, Any]:
-        warmup, last = self._settings.warmup, {}
+        warmup, last = self._settings.workload.warmup, {}
 
         def note_loss(module: Any, arguments: Any, result: Any) -> None:
             if not (isinstance(result, tuple | list) and len(result) == 2):
@@ -152,6 +160,10 @@ class Pass:
             if isinstance(loop, TrainPipeline):
                 explanation = loop.explain()
                 result.update(calls=[vars(call) for call in explanation], lanes=explanation.lanes)
+        caches = [each for tables in subject.own_tables() for each in tables.cache_stats().values()]
+        if caches:
+            totals = zip(*(astuple(each) for each in caches), strict=True)
+            result["cache"] = asdict(CacheStats(*map(sum, totals)))
         return result
 
 
@@ -201,10 +213,10 @@ def main(job: Path) -> int:
     settings = Settings.from_json(order["settings"])
     torchrec_adapter.quieten()
     try:
-        run = Pass(settings, _start_rank(settings, job), order["loader_seconds"] or 0)
+        run = Pass(settings, _start_rank(settings, job), order["loader_seconds"] or 0, job.parent)
         result = run.time() if order["pass"] == "time" else run.memory()
     except Exception as error:
-        is_explained = isinstance(error, BenchError | DataError | InstallationError)
+        is_explained = isinstance(error, BenchError | DataError | InstallationError | StorageError)
         message = str(error) if is_explained else f"rank {rank} failed:\n{traceback.format_exc()}"
         job.with_name(f"error-{rank}.txt").write_text(message.rstrip())
         sys.stderr.flush()

@@ -40,7 +40,7 @@ def main() -> None:
     rank = dist.get_rank()
     torch.manual_seed(0)
     tables = [Table(name, rows=1000, dim=16) for name in ("user", "item", "context")]
-    model = shard(DLRM(tables, top_mlp=(64,), table_device="meta"), device)
+    model = shard(DLRM(tables, top_mlp=(64,)), device)
     optimizer = make_optimizer(model, torch.optim.Adam, lr=0.01)
 
     with TrainPipelineSparseDist(model, optimizer, device) as pipeline:

@@ -13,7 +13,7 @@ class Batch:
     dense_features: torch.Tensor
     """Floats, shaped (rows, dense features)."""
     sparse_features: Any
-    """A `KeyedJaggedTensor` with a bag of ids for each feature and row."""
+    """A `KeyedJaggedTensor` or `KeyedIds` with a bag of ids for each feature and row."""
     labels: torch.Tensor
     """0 or 1 for each row."""
 

@@ -1,7 +1,6 @@
 """DLRM (Naumov et al., 2019) and DCN-v2 (Wang et al., 2021)."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ from torch import nn
 
 from . import torchrec_adapter
 from .batch import Batch
-from .tables import Table
+from .embedding_tables import EmbeddingTables
+from .tables import Table, check_names
 
 
 class Output(NamedTuple):
@@ -28,15 +28,14 @@ def _mlp(widths: Sequence[int]) -> nn.Sequential:
     return nn.Sequential(*(module for layer in layers for module in layer))
 
 
-def _widths(tables: Sequence[Table]) -> list[int]:
-    """Return the width of each feature's embedding."""
-    if not tables:
-        raise ValueError("A model needs at least one Table.")
-    features = [feature for table in tables for feature in table.features]
-    for kind, names in (("table", [table.name for table in tables]), ("feature", features)):
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise ValueError(f"The {kind} name {repeated[0]!r} occurs twice. Make each unique.")
-    return [table.dim for table in tables for _ in table.features]
+def _resolve(embeddings: Sequence[Table] | nn.Module) -> tuple[nn.Module, dict[str, int]]:
+    """Return the embedding module, and the width of each feature."""
+    module = embeddings if isinstance(embeddings, nn.Module) else EmbeddingTables(embeddings)
+    tables = (
+        module.tables if isinstance(module, EmbeddingTables) else torchrec_adapter.describe(module)
+    )
+    check_names(tables)
+    return module, {feature: table.dim for table in tables for feature in table.features}
 
 
 class _DotInteraction(nn.Module):
@@ -80,15 +79,15 @@ class _ClickModel(nn.Module):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        embeddings: nn.Module,
+        features: Iterable[str],
         bottom_widths: Sequence[int],
         interaction: _DotInteraction | _CrossNetwork,
         top_mlp: Sequence[int],
-        table_device: torch.device | str | None,
     ) -> None:
         super().__init__()
-        self.features = [feature for table in tables for feature in table.features]
-        self.embeddings = torchrec_adapter.bag_collection(tables, table_device)
+        self.features = list(features)
+        self.embeddings = embeddings
         self.bottom = _mlp(bottom_widths)
         self.interaction = interaction
         top_widths = [interaction.width, *top_mlp]
@@ -109,20 +108,20 @@ class _ClickModel(nn.Module):
 class DLRM(_ClickModel):
     """Predicts a click from the dot products of all pairs of embeddings.
 
-    `bottom_mlp` and `top_mlp` are hidden widths. Pass `table_device="meta"` before `shard`, so
-    that each rank allocates only its own shards.
+    `embeddings` is a list of tables, an `EmbeddingTables`, or TorchRec's `EmbeddingBagCollection`.
+    `bottom_mlp` and `top_mlp` are hidden widths.
     """
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        embeddings: Sequence[Table] | nn.Module,
         *,
         dense_features: int = 13,
         bottom_mlp: Sequence[int] = (128,),
         top_mlp: Sequence[int] = (512, 256),
-        table_device: torch.device | str | None = None,
     ) -> None:
-        widths = _widths(tables)
+        module, features = _resolve(embeddings)
+        widths = list(features.values())
         if len(set(widths)) > 1:
             raise ValueError(
                 f"DLRM needs one dim for all tables, but they have {sorted(set(widths))}. "
@@ -130,7 +129,7 @@ class DLRM(_ClickModel):
             )
         bottom = [dense_features, *bottom_mlp, widths[0]]
         interaction = _DotInteraction(len(widths) + 1, widths[0])
-        super().__init__(tables, bottom, interaction, top_mlp, table_device)
+        super().__init__(module, features, bottom, interaction, top_mlp)
 
 
 class DCNv2(_ClickModel):
@@ -138,18 +137,18 @@ class DCNv2(_ClickModel):
 
     def __init__(
         self,
-        tables: Sequence[Table],
+        embeddings: Sequence[Table] | nn.Module,
         *,
         dense_features: int = 13,
         bottom_mlp: Sequence[int] = (128,),
         top_mlp: Sequence[int] = (512, 256),
         cross_layers: int = 3,
         cross_rank: int = 64,
-        table_device: torch.device | str | None = None,
     ) -> None:
-        widths = _widths(tables)
+        module, features = _resolve(embeddings)
+        widths = list(features.values())
         if min(cross_layers, cross_rank) < 1:
             raise ValueError("cross_layers and cross_rank must be 1 or more.")
         bottom = [dense_features, *bottom_mlp, max(widths)]
         interaction = _CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
-        super().__init__(tables, bottom, interaction, top_mlp, table_device)
+        super().__init__(module, features, bottom, interaction, top_mlp)

@@ -1,16 +1,18 @@
-"""From a model on one process to a sharded model and its optimizer."""
+"""From a model on one process to a sharded, accelerated model and its optimizer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from . import torchrec_adapter
+from .embedding_tables import EmbeddingTables
+from .table_optimizer import TableOptimizer
 
 SHARDINGS = ("table_wise", "row_wise", "column_wise", "data_parallel")
-TABLE_OPTIMIZERS = ("rowwise_adagrad", "adagrad", "sgd")
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
 def shard(
@@ -18,22 +20,35 @@ def shard(
     device: torch.device | str,
     *,
     sharding: str | None = None,
-    table_optimizer: str = "rowwise_adagrad",
-    table_lr: float = 0.05,
+    table_optimizer: TableOptimizer | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> nn.Module:
     """Return the model as TorchRec's `DistributedModelParallel`. Every rank must call this.
 
-    It shards each of TorchRec's bag and sequence collections in the model. With `sharding=None`
-    the planner picks table-, row- or column-wise shards for each table. The tables are updated
-    in backward by `table_optimizer`, except that data-parallel ones count as dense parameters.
-    Tables keep their weights; those on the meta device get new ones.
+    It shards the model's `EmbeddingTables`, table-wise, and TorchRec's bag and sequence
+    collections. `sharding` and `table_optimizer` are for the latter; with `sharding=None` the
+    planner picks table-, row- or column-wise shards for each table.
     """
     if sharding not in (None, *SHARDINGS):
         raise ValueError(f"sharding is None or one of {', '.join(SHARDINGS)}, not {sharding!r}.")
-    if table_optimizer not in TABLE_OPTIMIZERS:
+    planning = torchrec_adapter.load("planning")
+    if not torchrec_adapter.collections(model):
+        if not any(type(module) is EmbeddingTables for module in model.modules()):
+            raise ValueError(
+                "The model has no EmbeddingTables, EmbeddingBagCollection or EmbeddingCollection "
+                "to shard. If it is sharded already, use it as it is."
+            )
+        if table_optimizer or sharding not in (None, "table_wise"):
+            raise ValueError(
+                "sharding and table_optimizer are for TorchRec's collections, and the model has "
+                "none. EmbeddingTables are sharded table-wise, and take their optimizer when made."
+            )
+    optimizer = table_optimizer or TableOptimizer()
+    if not isinstance(optimizer, TableOptimizer):
+        raise TypeError(f"table_optimizer must be a TableOptimizer, not {optimizer!r}.")
+    if optimizer.name == "adam" or optimizer.weight_decay:
         raise ValueError(
-            f"table_optimizer is one of {', '.join(TABLE_OPTIMIZERS)}, not {table_optimizer!r}."
+            "On a CPU, fbgemm has no Adam and ignores weight decay. Use EmbeddingTables."
         )
     if not dist.is_initialized():
         raise RuntimeError(
@@ -42,9 +57,25 @@ def shard(
             "store=torch.distributed.HashStore(), rank=0, world_size=1)."
         )
     shardings = [sharding] if sharding else [s for s in SHARDINGS if s != "data_parallel"]
-    return torchrec_adapter.distribute(
-        model, torch.device(device), shardings, table_optimizer, table_lr, process_group
+    sharded: nn.Module = planning.distribute(
+        model, torch.device(device), shardings, optimizer, process_group or dist.group.WORLD
     )
+    return sharded
+
+
+def tables_sharder(device: torch.device | str) -> Any:
+    """Return the TorchRec `ModuleSharder` of `EmbeddingTables`, for a planner of your own."""
+    return torchrec_adapter.load("sharded_tables").EmbeddingTablesSharder(torch.device(device))
+
+
+def accelerate(model: _Model) -> _Model:
+    """Put the CPU tables of a `DistributedModelParallel` on our kernels, in place, and return it.
+
+    Weights, optimizer state and learning rates stay in fbgemm's tensors, so `state_dict`,
+    optimizers and schedulers work as before. Each table that stays on fbgemm is logged, with why.
+    """
+    torchrec_adapter.load("accelerated").accelerate(model)
+    return model
 
 
 def make_optimizer(
@@ -52,11 +83,21 @@ def make_optimizer(
     dense_optimizer: Callable[..., torch.optim.Optimizer] = torch.optim.SGD,
     **options: Any,
 ) -> torch.optim.Optimizer:
-    """Return one optimizer for a sharded model.
+    """Return `dense_optimizer(dense parameters, **options)`, joined with the tables' optimizers.
 
-    It joins the tables' fused optimizer with `dense_optimizer(other parameters, **options)`, so
-    that `state_dict` and learning-rate schedulers cover both.
+    Each table's learning rate is then in a parameter group, where a scheduler reaches it.
     """
-    return torchrec_adapter.combined_optimizer(
-        model, lambda parameters: dense_optimizer(parameters, **options)
+
+    def build(parameters: list[Any]) -> torch.optim.Optimizer:
+        optimizer = dense_optimizer(parameters, **options)
+        for module in model.modules():
+            if isinstance(module, EmbeddingTables):
+                module.follow(optimizer)
+        return optimizer
+
+    if not getattr(getattr(model, "fused_optimizer", None), "optimizers", None):
+        return build(list(model.parameters()))
+    combined: torch.optim.Optimizer = torchrec_adapter.load("planning").combined_optimizer(
+        model, build
     )
+    return combined

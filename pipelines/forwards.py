@@ -197,7 +197,7 @@ class PrefetchPipelinedForward(PipelinedForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
-        if self._runtime.forward_pass is None or not hasattr(self._site.module, "prefetch"):
+        if self._runtime.forward_pass is None or not self._site.prefetch_must_wait:
             return result
         # The next batch's prefetch overlaps the dense backward, but never the table's update.
         return results.before_backward(result, self._runtime.lanes[PREFETCH].join)

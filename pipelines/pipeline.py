@@ -52,7 +52,6 @@ class TrainPipeline(Generic[In, Out]):
         model: nn.Module,
         optimizer: torch.optim.Optimizer | None,
         custom_model_fwd: Callable[[In], tuple[Any, Out]] | None,
-        schedule: Schedule,
         options: Options,
     ) -> None:
         if not isinstance(model, nn.Module):
@@ -66,7 +65,6 @@ class TrainPipeline(Generic[In, Out]):
         self._optimizer = optimizer
         self._device = options.device
         self._custom_model_fwd = custom_model_fwd
-        self._schedule = schedule
         self._options = options
         self._plans = {True: Plan(), False: Plan()}
         self._steps = 0
@@ -188,7 +186,9 @@ class TrainPipeline(Generic[In, Out]):
             self._stop(finish_updates=True)
             self._runtime, self._plans = None, {True: Plan(), False: Plan()}
         if self._runtime is None or self._interpreter is None:
-            self._runtime = Runtime(self._model, self._schedule, self._forward_type, self._options)
+            self._runtime = Runtime(
+                self._model, self._schedule(), self._forward_type, self._options
+            )
             self._interpreter = Interpreter(self._runtime)
             self._finalizer = weakref.finalize(self, self._runtime.close)
         self._runtime.attach(self._optimizer)
@@ -198,6 +198,9 @@ class TrainPipeline(Generic[In, Out]):
         self._interpreter = None
         if self._runtime and self._finalizer and self._finalizer.detach():
             self._runtime.close(finish_updates)
+
+    def _schedule(self) -> Schedule:
+        raise NotImplementedError("Use one of the four pipelines.")
 
     def _looks_up_ahead(self) -> bool:
         return False

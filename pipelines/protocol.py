@@ -18,6 +18,8 @@ class ShardedModule(Protocol):
     TorchRec's sharded modules fit as they are. These members are optional:
 
     - `prefetch(dist_input, forward_stream, ctx)` brings a batch's rows into a cache.
+    - `concurrent_prefetch = True` says that `prefetch` may run for several batches ahead, on its
+      own thread, beside lookups and updates.
     - `input_dist_group` and `output_dist_group` hold the process group on which each half
       communicates, or None if it does not. A module that has both, and reads them for every
       collective, can run on worker threads with several CPU ranks.

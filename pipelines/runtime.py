@@ -60,8 +60,10 @@ class Runtime:
         reasons = (site.why_no_threads() for site in self.sites.values())
         self.why_no_threads = "" if self.streams else next(filter(None, reasons), "")
         # On a device the caller issues every collective: NCCL needs one order for all groups.
-        threaded = [] if self.streams or self.why_no_threads else _SPARSE_LANES
-        self.schedule = schedule.on_threads(threaded)
+        threaded = [] if self.streams or self.why_no_threads else list(_SPARSE_LANES)
+        if self.streams and not any(site.prefetch_must_wait for site in self.sites.values()):
+            threaded = [PREFETCH]  # it reads files, and issues no collective
+        self.schedule = schedule.on_threads([name for name in threaded if name == IDS])
         self.lanes = {
             name: Lane(
                 name,

@@ -35,20 +35,23 @@ def sparse_dist(load_after_forward: bool = False) -> Schedule:
     ])  # fmt: skip
 
 
-def prefetch() -> Schedule:
-    """fbgemm's cache needs the order forward(i), prefetch(i + 1), backward(i)."""
+def prefetch(ahead: int = 1, concurrent: bool = False) -> Schedule:
+    """fbgemm's cache needs the order forward(i), prefetch(i + 1), backward(i).
+
+    Only a cache that allows `concurrent` prefetches may be left to go on past the step.
+    """
     return Schedule([
-        Row(s.load,                     2, LOADER),
-        Row(s.copy,                     2, LOADER),
+        Row(s.load,             ahead + 1, LOADER),
+        Row(s.copy,             ahead + 1, LOADER),
         Row(s.zero_grad,                0, MAIN),
-        Row(s.send_ids,                 1, IDS),
+        Row(s.send_ids,             ahead, IDS),
         Row(s.forward_from_cache,       0, MAIN),
-        Row(s.receive_ids,              1, IDS),
-        Row(s.prefetch,                 1, PREFETCH, after_main=True),
+        Row(s.receive_ids,          ahead, IDS),
+        Row(s.prefetch,             ahead, PREFETCH, after_main=not concurrent),
         Row(s.backward,                 0, MAIN),
         Row(s.sync_replicas,            0, MAIN),
-        Row(s.optimizer,                0, MAIN, after=((s.prefetch, 1),)),
-        Row(s.exchange_sizes,           2, IDS),
+        Row(s.optimizer,                0, MAIN, after=() if concurrent else ((s.prefetch, 1),)),
+        Row(s.exchange_sizes,   ahead + 1, IDS),
     ])  # fmt: skip
 
 

@@ -21,8 +21,12 @@ class Site:
     def __init__(self, name: str, module: Any) -> None:
         self.name = name
         self.module = module
-        self._is_torchrec = torchrec.is_torchrec_module(module)
         self._declares_groups = all(hasattr(module, f"{half}_dist_group") for half in _HALVES)
+        self._is_torchrec = torchrec.is_torchrec_module(module) and not self._declares_groups
+        self.prefetch_must_wait = hasattr(module, "prefetch") and not getattr(
+            module, "concurrent_prefetch", False
+        )
+        """Whether a prefetch must be the next batch's, and must not overlap an update."""
         self._groups = [group for group in self._find_groups() if group and group.size() > 1]
         self.group = self._groups[0] if self._groups else None
         """The ranks that make each call together, or None if this rank is on its own."""

@@ -10,7 +10,8 @@ from . import schedules
 from .context import TrainPipelineContext
 from .forwards import EmbeddingPipelinedForward, PipelinedForward, PrefetchPipelinedForward
 from .pipeline import In, Out, TrainPipeline
-from .sites import is_fused
+from .schedule import Schedule
+from .sites import find_sites, is_fused
 from .step import Options
 
 Device = torch.device | str
@@ -81,7 +82,10 @@ class TrainPipelineBase(TrainPipeline[In, Out]):
     ) -> None:
         _refuse(enable_inplace_copy_batch=enable_inplace_copy_batch)
         options = _options(device, loader_thread=loader_thread, free_tensors=free_tensors)
-        super().__init__(model, optimizer, custom_model_fwd, schedules.base(), options)
+        super().__init__(model, optimizer, custom_model_fwd, options)
+
+    def _schedule(self) -> Schedule:
+        return schedules.base()
 
 
 class TrainPipelineSparseDist(TrainPipeline[In, Out]):
@@ -125,12 +129,15 @@ class TrainPipelineSparseDist(TrainPipeline[In, Out]):
             free_tensors=free_tensors,
             dynamic=dynamic,
         )
-        schedule = schedules.sparse_dist(enqueue_batch_after_forward)
-        super().__init__(model, optimizer, custom_model_fwd, schedule, options)
+        self._load_after_forward = enqueue_batch_after_forward
+        super().__init__(model, optimizer, custom_model_fwd, options)
+
+    def _schedule(self) -> Schedule:
+        return schedules.sparse_dist(self._load_after_forward)
 
 
 class PrefetchTrainPipelineSparseDist(TrainPipeline[In, Out]):
-    """Also brings the next batch's rows into each module's cache. It equals a plain loop."""
+    """Also brings the next batches' rows into each module's cache. It equals a plain loop."""
 
     _forward_type = PrefetchPipelinedForward
 
@@ -150,6 +157,7 @@ class PrefetchTrainPipelineSparseDist(TrainPipeline[In, Out]):
         loader_thread: bool = True,
         free_tensors: bool = True,
         dynamic: bool = False,
+        prefetch_batches: int = 1,
     ) -> None:
         _refuse(
             apply_jit=apply_jit,
@@ -164,7 +172,19 @@ class PrefetchTrainPipelineSparseDist(TrainPipeline[In, Out]):
             free_tensors=free_tensors,
             dynamic=dynamic,
         )
-        super().__init__(model, optimizer, custom_model_fwd, schedules.prefetch(), options)
+        if not isinstance(prefetch_batches, int) or prefetch_batches < 1:
+            raise ValueError(f"prefetch_batches must be 1 or more, not {prefetch_batches!r}.")
+        self._prefetch_batches = prefetch_batches
+        super().__init__(model, optimizer, custom_model_fwd, options)
+
+    def _schedule(self) -> Schedule:
+        waiting = [site.name for site in find_sites(self._model) if site.prefetch_must_wait]
+        if waiting and self._prefetch_batches > 1:
+            raise ValueError(
+                f"prefetch_batches={self._prefetch_batches}, but {waiting[0]} can prefetch only "
+                "the next batch. Leave it at 1, or use EmbeddingTables for all tables."
+            )
+        return schedules.prefetch(self._prefetch_batches, concurrent=not waiting)
 
 
 class TrainPipelineSemiSync(TrainPipeline[In, Out]):
@@ -214,7 +234,7 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
             free_tensors=free_tensors,
             dynamic=dynamic,
         )
-        super().__init__(model, optimizer, custom_model_fwd, schedules.semi_sync(), options)
+        super().__init__(model, optimizer, custom_model_fwd, options)
         self._start_batch = start_batch
         self._stash_gradients = stash_gradients
         self._stash: dict[torch.Tensor, torch.Tensor | None] | None = None
@@ -226,6 +246,9 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
     def reset(self) -> None:
         super().reset()
         self._stash = None
+
+    def _schedule(self) -> Schedule:
+        return schedules.semi_sync()
 
     def _looks_up_ahead(self) -> bool:
         return self.is_semi_sync()

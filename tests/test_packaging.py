@@ -25,7 +25,7 @@ def test_imports_follow_the_layers(layer):
         for name in imports(path):
             assert not name.startswith(later), path
             if name.startswith(("torchrec", "fbgemm")):
-                assert layer != "pipelines" and path.name == "torchrec_adapter.py", path
+                assert layer != "pipelines" and "torchrec_adapter" in str(path), path
                 assert layer == "bench" or "train_pipeline" not in name, path
 
 
@@ -52,8 +52,14 @@ def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
         in next(tmp_path.glob("site/*/entry_points.txt")).read_text()
     )
 
+    # In this process and its workers, TorchRec and fbgemm count as not installed.
+    (tmp_path / "site/sitecustomize.py").write_text(
+        "import sys; sys.modules['torchrec'] = sys.modules['fbgemm_gpu'] = None"
+    )
     code = "import sys, embedline.cli as cli; print(cli.__file__); sys.exit(cli.main())"
-    flags = "bench --rows 50 --tables 2 --steps 2 --rounds 1 --pipelines base --no-peers"
-    output = python("-c", code, *flags.split(), cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
-    assert output.stdout.startswith(str(tmp_path / "site"))
-    assert "TrainPipelineBase | Runtime (P90): " in output.stdout
+    command = "-c", code, "bench", "--rows=50", "--tables=2", "--steps=2", "--rounds=1"
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
+    output = python(*command, **outside).stdout
+    assert output.startswith(str(tmp_path / "site")) and "model dlrm" in output
+    assert output.count("| Runtime (P90): ") == 5
+    assert "-m pip install" in python(*command, "--ranks=2", **outside, status=2).stderr

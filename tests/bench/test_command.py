@@ -76,7 +76,7 @@ from embedline.models import DLRM
 builds = itertools.count()
 
 def make(setup):
-    model = DLRM(setup.tables, table_device="meta")
+    model = DLRM(setup.tables)
     model.head.bias.data += next(builds)
     return model
 """
@@ -121,3 +121,25 @@ def test_mistakes_get_a_message(flags, message, capfd):
         status = exit.code
     error = capfd.readouterr().err
     assert status == 2 and message in error and "Traceback" not in error
+
+
+def test_accelerated_rows_have_their_own_reference():
+    report, rows = bench("--accelerate", "--tables", 2, "--pipelines", "sparse-dist,semi-sync")
+    assert report["ok"] and rows["torchrec.TrainPipelineSparseDist"]["loss_matches"]
+    accelerated = rows["TrainPipelineSparseDist (accelerated)"]
+    assert accelerated["reference_loss"] == rows["plain loop (accelerated)"]["final_loss"]
+
+
+def test_disk_tables_are_compared_with_ram_and_leave_no_files(tmp_path):
+    flags = "--workload", "disk-cold", "--tables", 2, "--rows", 2000, "--table-dir", tmp_path
+    report, rows = bench(*flags, "--warmup", 30, "--pipelines", "prefetch")
+    assert report["ok"] and report["baseline"] == "TrainPipelineSparseDist"
+    prefetch = rows["PrefetchTrainPipelineSparseDist"]
+    assert prefetch["final_loss"] == rows["TrainPipelineSparseDist (in RAM)"]["final_loss"]
+    assert prefetch["cache"]["bytes_written"] > 0 and len(prefetch["speed_against_ram"]) == 3
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_kernels_alone():
+    report = json.loads(python(SCRIPT, *TINY, "--kernel", "--json").stdout)
+    assert report["ok"] and report["update_ms"].keys() == {"embedline", "fbgemm"}

@@ -12,7 +12,10 @@ from tests.support import toy
 from tests.support.loops import assert_identical, drain, outcome, plain_loop
 
 WORKLOAD = replace(WORKLOADS["small"], ranks=2, batch_size=100)
-SETTINGS = Settings("small", WORKLOAD, "dlrm", None, "cpu", (), True, False, 2, 0, 3, 0)
+SETTINGS = Settings(
+    "small", WORKLOAD, "dlrm", None, "cpu", (), peers=True, compare_freeing=False,
+    accelerate=False, prefetch_batches=1, table_dir=None, steps=2, memory_steps=2, rounds=3, seed=0,
+)  # fmt: skip
 
 
 def run(name, source, rounds, loss=0.5):
@@ -23,6 +26,7 @@ def run(name, source, rounds, loss=0.5):
         "source": source,
         "pipeline": pipeline,
         "free_tensors": True,
+        "variant": "",
         "rounds": results,
     }
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from embedline.models import DLRM, DCNv2, Table, make_optimizer, shard
+from embedline.models import DLRM, DCNv2, Table, TableOptimizer, make_optimizer, shard
+from embedline.models.torchrec_adapter import bag_collection
 from embedline.readers import synthetic_batches
 from tests.support.loops import check_against_reference, plain_loop
 
@@ -18,7 +19,7 @@ def batches(count=4, seed=0):
 
 def vectors(model, batch):
     ids = batch.sparse_features.to_dict()
-    a, b = (model.embeddings.embedding_bags[name].weight for name in "ab")
+    a, b = (model.embeddings.state_dict()[f"{name}.weight"] for name in "ab")
     bags = [a[ids["a"].values()].view(16, 3, 8).sum(1)]
     bags += [b[ids[name].values()].view(16, 3, 8).mean(1) for name in ("b1", "b2")]
     return [model.bottom(batch.dense_features), *bags]
@@ -46,11 +47,16 @@ def test_dcn_is_a_stack_of_low_rank_crosses():
 def _sharded(network, sharding):
     def build():
         torch.manual_seed(0)
-        model = shard(NETWORKS[network](TABLES, top_mlp=(8,)), "cpu", sharding=sharding)
+        model = shard(
+            NETWORKS[network](bag_collection(TABLES, None), top_mlp=(8,)), "cpu", sharding=sharding
+        )
         return model, make_optimizer(model, lr=0.1)
 
     torch.manual_seed(0)
-    whole, (model, optimizer) = NETWORKS[network](TABLES, top_mlp=(8,)), build()
+    whole, (model, optimizer) = (
+        NETWORKS[network](bag_collection(TABLES, None), top_mlp=(8,)),
+        build(),
+    )
     mine = batches(seed=dist.get_rank())
     with torch.no_grad():
         torch.testing.assert_close(model(mine[0])[1], whole(mine[0])[1])
@@ -77,9 +83,11 @@ def test_a_sharded_model_equals_the_whole_one_and_trains(ranks, network, shardin
 
 def _table_optimizer(name):
     torch.manual_seed(0)
-    whole = DLRM(TABLES)
+    whole = DLRM(bag_collection(TABLES, None))
     torch.manual_seed(0)
-    model = shard(DLRM(TABLES), "cpu", table_optimizer=name, table_lr=0.3)
+    model = shard(
+        DLRM(bag_collection(TABLES, None)), "cpu", table_optimizer=TableOptimizer(name, 0.3)
+    )
     (batch,) = batches(1)
     for each in (whole, model):
         each(batch)[0].backward()
@@ -99,7 +107,7 @@ def test_tables_get_the_chosen_optimizer(one_rank, name):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Table("a", 0, 4), "rows must be 1 or more"),
+        (lambda: Table("a", 0, 4), "rows must be a whole number"),
         (lambda: Table("a.b", 1, 4), "dot"),
         (lambda: Table("a", 1, 4, pooling="max"), "'sum' or 'mean'"),
         (lambda: DLRM([]), "at least one Table"),
@@ -107,7 +115,13 @@ def test_tables_get_the_chosen_optimizer(one_rank, name):
         (lambda: DCNv2([Table("a", 1, 4), Table("b", 1, 4, features="a")]), "'a' occurs twice"),
         (lambda: DLRM(TABLES, top_mlp=(0,)), "width of 1 or more"),
         (lambda: shard(DLRM(TABLES), "cpu", sharding="grid"), "one of table_wise"),
-        (lambda: shard(DLRM(TABLES), "cpu", table_optimizer="lion"), "one of rowwise_adagrad"),
+        (lambda: shard(DLRM(TABLES), "cpu", sharding="row_wise"), "are sharded table-wise"),
+        (lambda: TableOptimizer("lion"), "one of sgd"),
+        (lambda: TableOptimizer(lr=-1), "0 or more"),
+        (lambda: Table("a", 1, 4, placement="disk"), "needs a folder as path"),
+        (lambda: Table("a", 1, 4, cache_bytes=9), "cache_bytes is for"),
+        (lambda: Table("a", 1, 4, path="x"), "path is for"),
+        (lambda: Table("../a", 1, 4), "slash"),
     ],
 )
 def test_bad_arguments(make, message):

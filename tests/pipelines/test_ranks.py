@@ -8,9 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.model_parallel import DMPCollection
-from torchrec.distributed.types import ShardingPlan
 
 from embedline.models import make_optimizer
 from embedline.pipelines import PipelineError
@@ -237,22 +235,7 @@ def test_2d_sharding_is_synchronised_at_its_interval(two_ranks, name):
 
 
 def _feature_processors(name, sharding):
-    from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
-    from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
-    from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
-
-    def build():
-        torch.manual_seed(0)
-        model = sharded.Model("weighted", sharded.one_call, sharded.KEYS)
-        positions = PositionWeightedModuleCollection(dict.fromkeys(sharded.KEYS, 4))
-        model.first = FeatureProcessedEmbeddingBagCollection(model.first, positions)
-        del model.second
-        sharder = FeatureProcessedEmbeddingBagCollectionSharder()
-        plan = ShardingPlan({"first": sharded.module_plan(model.first, sharder, [sharding] * 2)})
-        model = DistributedModelParallel(model, plan=plan, sharders=[sharder])
-        return model, make_optimizer(model, lr=0.01)
-
-    (call,) = exact_run(name, build)
+    (call,) = exact_run(name, partial(sharded.build_processed, sharding))
     assert call.pipelined == (sharding == "table_wise")
     assert "lookup" not in call.ahead
 

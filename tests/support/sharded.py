@@ -9,7 +9,10 @@ from torch import nn
 from torchrec.distributed import DistributedModelParallel, sharding_plan
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.fp_embeddingbag import FeatureProcessedEmbeddingBagCollectionSharder
 from torchrec.distributed.types import ShardingPlan
+from torchrec.modules.feature_processor_ import PositionWeightedModuleCollection
+from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
@@ -112,18 +115,38 @@ def module_plan(module, sharder, shardings):
     )
 
 
-def build(kind="sum", shardings=("table_wise", "table_wise"), embed=one_call, keys=KEYS):
+def build(
+    kind="sum",
+    shardings=("table_wise", "table_wise"),
+    embed=one_call,
+    keys=KEYS,
+    fused=RowWiseAdagrad,
+    fused_params=None,
+):
     torch.manual_seed(0)
     model = Model(kind, embed, keys)
-    sharder = (
-        EmbeddingCollectionSharder() if kind == "sequence" else EmbeddingBagCollectionSharder()
+    kind_of_sharder = (
+        EmbeddingCollectionSharder if kind == "sequence" else EmbeddingBagCollectionSharder
     )
+    sharder = kind_of_sharder(fused_params=fused_params)
     plans = {}
     for name in ("first", "second"):
         module = getattr(model, name)
         for parameter, sharding in zip(module.parameters(), shardings, strict=True):
             if sharding != "data_parallel":
-                apply_optimizer_in_backward(RowWiseAdagrad, [parameter], {"lr": 0.1})
+                apply_optimizer_in_backward(fused, [parameter], {"lr": 0.1})
         plans[name] = module_plan(module, sharder, shardings)
     sharded = DistributedModelParallel(model, plan=ShardingPlan(plans), sharders=[sharder])
     return sharded, make_optimizer(sharded, lr=0.01, momentum=0.9)
+
+
+def build_processed(sharding):
+    torch.manual_seed(0)
+    model = Model("weighted", one_call, KEYS)
+    positions = PositionWeightedModuleCollection(dict.fromkeys(KEYS, 4))
+    model.first = FeatureProcessedEmbeddingBagCollection(model.first, positions)
+    del model.second
+    sharder = FeatureProcessedEmbeddingBagCollectionSharder()
+    plan = ShardingPlan({"first": module_plan(model.first, sharder, [sharding] * 2)})
+    sharded = DistributedModelParallel(model, plan=plan, sharders=[sharder])
+    return sharded, make_optimizer(sharded, lr=0.01)

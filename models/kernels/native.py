@@ -1,0 +1,100 @@
+"""What the kernels need below Python: addresses, cache hints, a shared counter and threads."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_LINE = 64
+_GRAIN = 1 << 20
+"""About how many floats a thread must touch to repay its start."""
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    return numba.njit(inline="always", error_model="numpy")(function)
+
+
+@intrinsic
+def _float_pointer(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(types.float32)(types.int64), generate
+
+
+@intrinsic
+def _prefetch_line(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(hint, [pointer, word(0), word(3), word(1)])  # read, keep, data
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def take_turn(typing: Any, counter: Any) -> Any:
+    """Atomically add 1 to `counter[0]`, and return its value before."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        return builder.atomic_rmw("add", array.data, ir.IntType(64)(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+@inline
+def floats(address: int, first: int, count: int) -> Any:
+    """View `count` floats, from the `first`-th after `address`."""
+    return numba.carray(_float_pointer(address + 4 * first), count)
+
+
+@inline
+def prefetch(address: int, first: int, count: int) -> None:
+    for line in range(address + 4 * first, address + 4 * (first + count), _LINE):
+        _prefetch_line(line)
+
+
+def threads_for(work: int) -> int:
+    return max(1, min(torch.get_num_threads(), work // _GRAIN))
+
+
+def run(function: Any, threads: int, *arguments: Any) -> None:
+    """Run `function(counter, *arguments)` on each thread. They share out work with `take_turn`.
+
+    Numba's own pool is not used: its default form aborts when two lanes call it at once.
+    """
+    counter, errors = np.zeros(1, np.int64), []
+
+    def help_out() -> None:
+        try:
+            function(counter, *arguments)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [
+        threading.Thread(target=help_out, name="embedline-kernel") for _ in range(1, threads)
+    ]
+    for helper in helpers:
+        helper.start()
+    try:
+        function(counter, *arguments)
+    finally:
+        for helper in helpers:
+            helper.join()
+    if errors:
+        raise errors[0]

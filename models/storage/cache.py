@@ -1,0 +1,236 @@
+"""One cache, for memory in front of a disk and for a GPU in front of host memory."""
+
+import os
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .disk import DiskFile
+from .slots import BYTES_PER_SLOT, Slots
+from .store import CPU, MemoryStore, StorageError, Store, zeros
+
+_MOST_SLOTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    """Totals since the table was made. A row counts once a batch, however often it occurs."""
+
+    capacity_rows: int
+    hits: int
+    misses: int
+    bytes_read: int
+    bytes_written: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(1, self.hits + self.misses)
+
+
+class Lease:
+    """The slots of some rows, which stay theirs until `release()` or the lease's end."""
+
+    def __init__(self, slots: np.ndarray, cache: "_Rows") -> None:
+        self.slots = slots
+        self._cache: _Rows | None = cache
+
+    def is_valid(self) -> bool:
+        return self._cache is not None and self._cache.is_open
+
+    def mark_changed(self) -> None:
+        assert self._cache is not None
+        self._cache.slots.changed[self.slots] = True
+
+    def release(self) -> None:
+        # Queued, not done here: the cache's lock may be held for the length of a disk read.
+        cache, self._cache = self._cache, None
+        if cache is not None:
+            on_gpu, device = cache.weight.is_cuda, cache.weight.device
+            last_use = torch.cuda.current_stream(device).record_event() if on_gpu else None
+            cache.returns.append((self.slots, last_use))
+
+    __del__ = release  # a batch that is dropped or skipped gives its rows back
+
+
+class _Rows:
+    """The cache proper. It is apart from `RowCache` so that a finalizer can still flush it."""
+
+    def __init__(
+        self, backing: MemoryStore | DiskFile, capacity: int, device: torch.device
+    ) -> None:
+        self.backing, self.slots = backing, Slots(capacity)
+        with torch.inference_mode(False):
+            self.weight = zeros(capacity, backing.shape.dim).to(device)
+            self.state = zeros(capacity, backing.state_width).to(device)
+        self.returns: deque[tuple[np.ndarray, Any]] = deque()
+        self.owner, self.is_open = os.getpid(), True
+
+    def collect_returns(self) -> None:
+        while self.returns:
+            slots, last_use = self.returns.popleft()
+            if last_use is not None:
+                torch.cuda.current_stream(self.weight.device).wait_event(last_use)
+            self.slots.unpin(slots)
+
+    def load(self, rows: np.ndarray, slots: np.ndarray) -> None:
+        if _in_place(self.weight):
+            return self.backing.read(rows, self.weight.numpy(), self.state.numpy(), slots)
+        staged = [np.empty((len(rows), t.shape[1]), np.float32) for t in (self.weight, self.state)]
+        self.backing.read(rows, staged[0], staged[1], np.arange(len(rows)))
+        where = torch.from_numpy(slots).to(self.weight.device)
+        for tensor, values in zip((self.weight, self.state), staged, strict=True):
+            tensor[where] = torch.from_numpy(values).to(tensor.device)
+
+    def write_back(self, slots: np.ndarray) -> int:
+        """Write those of `slots` that have changed, and return how many those are."""
+        slots = slots[self.slots.changed[slots]]
+        if not len(slots):
+            return 0
+        slots = slots[self.slots.rows_in(slots).argsort()]  # in the file's order
+        self.slots.changed[slots] = False  # first, so that an update meanwhile marks them again
+        try:
+            weight, state, at = self.weight, self.state, slots
+            if not _in_place(weight):
+                where = torch.from_numpy(slots).to(weight.device)
+                weight, state, at = weight[where].cpu(), state[where].cpu(), np.arange(len(slots))
+            self.backing.write(self.slots.rows_in(slots), weight.numpy(), state.numpy(), at)
+        except BaseException:
+            self.slots.changed[slots] = True
+            raise
+        return len(slots)
+
+    def flush(self) -> int:
+        self.collect_returns()
+        written = self.write_back(np.flatnonzero(self.slots.changed))
+        self.backing.commit()
+        return written
+
+
+def _in_place(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _close(opened: list[_Rows]) -> None:
+    if opened and opened[0].owner == os.getpid():
+        opened[0].flush()
+        opened[0].is_open = False
+        opened.pop().backing.close()
+
+
+class RowCache(Store):
+    """Holds the rows in use, within a budget of bytes that includes its index.
+
+    One thread may acquire rows while another reads and updates those that it has leased.
+    """
+
+    def __init__(self, backing: MemoryStore | DiskFile, budget: int) -> None:
+        self._backing, self.shape, self.device = backing, backing.shape, CPU
+        self._row_bytes = 4 * (backing.shape.dim + backing.state_width)
+        self._slot_bytes, self._budget = self._row_bytes + BYTES_PER_SLOT, budget
+        self._capacity = min(budget // self._slot_bytes, backing.shape.rows, _MOST_SLOTS)
+        self._hits = self._misses = self._written = 0
+        self._lock = threading.RLock()
+        self._opened: list[_Rows] = []
+        if isinstance(backing, DiskFile):
+            # Made now, so that at exit it runs after that of a pipeline, which may still update.
+            weakref.finalize(self, _close, self._opened)
+
+    def __reduce__(self) -> Any:
+        self.flush()
+        return RowCache, (self._backing, self._budget), {"device": self.device}
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        return self._opened[0].weight
+
+    @property
+    def state(self) -> torch.Tensor:  # type: ignore[override]
+        return self._opened[0].state
+
+    @property
+    def steps(self) -> int:
+        return self._backing.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._backing.steps = steps
+
+    def open(self) -> None:
+        if not self._opened:
+            with self._lock:
+                self._backing.open()
+                self._opened[:] = self._opened or [
+                    _Rows(self._backing, self._capacity, self.device)
+                ]
+
+    def acquire(self, rows: np.ndarray) -> Lease:
+        with self._lock:
+            self.open()
+            (cache,) = self._opened
+            cache.collect_returns()
+            needed, slots, missing = cache.slots.pin(rows)
+            if needed > self._capacity:
+                raise self._too_small(needed, len(rows))
+            lease = Lease(slots, cache)
+            try:
+                victims = slots[missing]
+                self._written += cache.write_back(victims)
+                cache.slots.evict(victims)
+                cache.load(rows[missing], victims)
+                cache.slots.insert(rows[missing], victims)
+            except BaseException:
+                lease.release()
+                raise
+            self._hits += len(rows) - len(missing)
+            self._misses += len(missing)
+            return lease
+
+    def _too_small(self, needed: int, of_batch: int) -> StorageError:
+        ahead = ", or prefetch fewer batches" if needed > of_batch else ""
+        return StorageError(
+            f"The cache of table {self.shape.name!r} holds {self._capacity:,} rows, but the "
+            f"batches in flight need {needed:,}, of which this one has {of_batch:,}. Raise "
+            f"cache_bytes from {self._budget} to at least {needed * self._slot_bytes} "
+            f"({self._slot_bytes} a row; later batches may need more){ahead}."
+        )
+
+    def stats(self) -> CacheStats:
+        traffic = self._misses * self._row_bytes, self._written * self._row_bytes
+        return CacheStats(self._capacity, self._hits, self._misses, *traffic)
+
+    def flush(self) -> None:
+        with self._lock:
+            for cache in self._opened:
+                self._written += cache.flush()
+
+    def close(self) -> None:
+        """Flush, and give up the memory and the files. The next use opens them again."""
+        with self._lock:
+            self.flush()
+            _close(self._opened)
+
+    def move(self, device: torch.device) -> None:
+        self.close()
+        self.device = device
+
+    def whole(self) -> tuple[torch.Tensor, torch.Tensor]:
+        with self._lock:
+            self.open()
+            self.flush()
+            return self._backing.whole()
+
+    def overwrite(self, weight: torch.Tensor, state: torch.Tensor) -> None:
+        with self._lock:
+            self.open()
+            (cache,) = self._opened
+            cache.collect_returns()
+            self._backing.overwrite(weight, state)
+            cache.slots.changed[:] = False
+            # Batches in flight have leases, so the rows are read again into the slots they have.
+            slots = np.flatnonzero(cache.slots.rows_in(np.arange(self._capacity)) >= 0)
+            cache.load(cache.slots.rows_in(slots), slots)

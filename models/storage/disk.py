@@ -1,0 +1,196 @@
+"""A table in files: `<name>.rows`, its description `<name>.json`, and a mark `<name>.dirty`."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..kernels.bags import Shape
+from . import records
+from .initial import bound
+from .store import StorageError, require_memory, zeros
+
+FORMAT_VERSION = 1
+_BLOCK_BYTES = 8 << 20
+
+
+class DiskFile:
+    """Files that exist are continued. They are locked from `open()` to `close()`."""
+
+    def __init__(
+        self, shape: Shape, optimizer: str, state_width: int, seed: int, folder: Path
+    ) -> None:
+        self.shape, self.state_width, self.steps = shape, state_width, 0
+        self._optimizer, self._seed, self._limit = optimizer, seed, bound(shape.rows)
+        self._rows, self._header, self._mark = (
+            folder / f"{shape.name}.{ending}" for ending in ("rows", "json", "dirty")
+        )
+        self._size = 4 * shape.rows * (shape.dim + state_width)
+        self._descriptor = -1
+        self._is_marked, self._saved_steps = False, 0
+
+    def __reduce__(self) -> Any:
+        raise StorageError(
+            f"Table {self.shape.name!r} is on disk, so it cannot be copied or pickled. Use its "
+            "state_dict(), or flush() it and copy its files."
+        )
+
+    def open(self) -> None:
+        if self._descriptor >= 0:
+            return
+        with self._explained("open"), contextlib.ExitStack() as on_failure:
+            self._rows.parent.mkdir(parents=True, exist_ok=True)
+            is_new = not self._header.exists()
+            descriptor = os.open(self._rows, os.O_RDWR | (os.O_CREAT if is_new else 0), 0o666)
+            on_failure.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise StorageError(
+                    f"{self._rows} is in use by another process or model. Close that one, or "
+                    "give this table another path."
+                ) from None
+            if not self._header.exists() and not os.fstat(descriptor).st_size:
+                self._write_header()
+            self._read_header()
+            if not os.fstat(descriptor).st_size and not self.steps:
+                os.ftruncate(descriptor, self._size)
+            if (size := os.fstat(descriptor).st_size) != self._size:
+                raise StorageError(
+                    f"{self._rows} has {size:,} bytes, not {self._size:,}. Restore it from a copy."
+                )
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            on_failure.pop_all()
+        self._descriptor = descriptor
+
+    def _identity(self) -> dict[str, Any]:
+        return {"rows": self.shape.rows, "dim": self.shape.dim, "optimizer": self._optimizer}
+
+    def _write_header(self) -> None:
+        header = {"format_version": FORMAT_VERSION, **self._identity()}
+        draft = self._header.with_suffix(".json.new")
+        with open(draft, "w") as file:
+            json.dump({**header, "seed": self._seed, "steps": self.steps}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._header)
+        self._saved_steps = self.steps
+
+    def _read_header(self) -> None:
+        try:
+            header = json.loads(self._header.read_bytes())
+            if header["format_version"] != FORMAT_VERSION:
+                raise StorageError(
+                    f"{self._header} has format version {header['format_version']}, and this "
+                    f"Embedline reads {FORMAT_VERSION}. Upgrade Embedline."
+                )
+            found = {key: header[key] for key in self._identity()}
+            seed, steps = int(header["seed"]), int(header["steps"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise StorageError(
+                f"{self._header} is missing or damaged ({error!r}), and the rows mean nothing "
+                "without it. Restore it, or give the table another path."
+            ) from None
+        if found != self._identity():
+            raise StorageError(
+                f"{self._rows} holds a table with {found}, not {self._identity()}. Describe the "
+                "table as it was, or give it another path."
+            )
+        if self._mark.exists():
+            raise StorageError(
+                f"The last process that wrote {self._rows} ended without a flush, so its rows are "
+                f"from different steps. To go on with them all the same, delete {self._mark}."
+            )
+        self._seed, self.steps, self._saved_steps = seed, steps, steps
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = ""
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                fix = " The disk is full. No row is lost: free some space, and go on."
+            raise StorageError(f"Cannot {verb} {self._rows}: {error.strerror}.{fix}") from error
+
+    def _begin_writing(self) -> None:
+        if not self._is_marked:
+            self._mark.touch()
+            self._sync_folder()
+            self._is_marked = True
+
+    def _sync_folder(self) -> None:
+        folder = os.open(self._rows.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+    def read(self, rows: np.ndarray, weight: np.ndarray, state: np.ndarray, at: np.ndarray) -> None:
+        with self._explained("read"):
+            self._check(records.read_rows, rows, weight, state, at)
+
+    def write(
+        self, rows: np.ndarray, weight: np.ndarray, state: np.ndarray, at: np.ndarray
+    ) -> None:
+        with self._explained("write"):
+            self._begin_writing()
+            self._check(records.write_rows, rows, weight, state, at)
+
+    def _check(self, transfer: Any, *arrays: np.ndarray) -> None:
+        if number := transfer(self._descriptor, self._seed, self._limit, *arrays):
+            raise OSError(number, os.strerror(number))
+
+    def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        width = self.shape.dim + self.state_width
+        count = max(1, _BLOCK_BYTES // (4 * width))
+        for first in range(0, self.shape.rows, count):
+            last = min(first + count, self.shape.rows)
+            yield slice(first, last), np.empty((last - first, width), np.float32)
+
+    def whole(self) -> tuple[torch.Tensor, torch.Tensor]:
+        name, rows, dim = self.shape
+        require_memory(name, self._size, "Its files are its checkpoint: flush(), and copy them.")
+        weight, state = zeros(rows, dim), zeros(rows, self.state_width)
+        with self._explained("read"), open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            for part, block in self._blocks():
+                if file.readinto(block.data) != block.nbytes:
+                    raise OSError(errno.EIO, "it was cut short")
+                records.toggle_initial(block, dim, self._seed, self._limit, part.start)
+                weight.numpy()[part], state.numpy()[part] = block[:, :dim], block[:, dim:]
+        return weight, state
+
+    def overwrite(self, weight: torch.Tensor, state: torch.Tensor) -> None:
+        dim = self.shape.dim
+        with self._explained("write"), open(self._descriptor, "wb", closefd=False) as file:
+            self._begin_writing()
+            file.seek(0)
+            for part, block in self._blocks():
+                torch.from_numpy(block)[:, :dim] = weight[part]
+                torch.from_numpy(block)[:, dim:] = state[part]
+                records.toggle_initial(block, dim, self._seed, self._limit, part.start)
+                file.write(block.data)
+
+    def commit(self) -> None:
+        """Make what was written durable, and mark the files as whole."""
+        if self._is_marked or self.steps != self._saved_steps:
+            with self._explained("write"):
+                os.fsync(self._descriptor)
+                self._write_header()
+                self._mark.unlink(missing_ok=True)
+                self._sync_folder()
+            self._is_marked = False
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked loader shares the descriptor
+            os.close(self._descriptor)
+            self._descriptor = -1

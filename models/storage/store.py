@@ -1,0 +1,100 @@
+"""What the kernels see of a table, and the simplest case: all of it in memory."""
+
+import mmap
+import os
+
+import numpy as np
+import torch
+
+from ..kernels.bags import Shape
+from .initial import draw_table
+
+_HUGE_PAGE = 2 << 20
+CPU = torch.device("cpu")
+
+
+class StorageError(RuntimeError):
+    """A table's cache or files cannot serve a request. The message names the cause and the fix."""
+
+
+class Store:
+    """Rows in `weight`, with their optimizer state in `state`. Both exist after `open()`."""
+
+    weight: torch.Tensor
+    state: torch.Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self.device = CPU
+        self.steps = 0
+
+    def open(self) -> None:
+        pass
+
+
+def zeros(rows: int, width: int) -> torch.Tensor:
+    """Return memory that is claimed at first touch, in huge pages: random rows miss the TLB."""
+    with torch.inference_mode(False):
+        if 4 * rows * width < _HUGE_PAGE:
+            return torch.zeros(rows, width, dtype=torch.float32, device=CPU)
+        memory = mmap.mmap(-1, 4 * rows * width, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.from_numpy(np.frombuffer(memory, np.float32).reshape(rows, width))
+
+
+def require_memory(name: str, size: int, fix: str) -> None:
+    """Refuse now what the system would grant, and then end the process for."""
+    with open("/proc/meminfo") as facts:
+        free = next(1024 * int(line.split()[1]) for line in facts if "MemAvailable" in line)
+    if size > free:
+        raise StorageError(
+            f"Table {name!r} needs {size / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB are "
+            f"free. {fix}"
+        )
+
+
+class MemoryStore(Store):
+    """A whole table, made at first use, so that a rank never builds the tables of another."""
+
+    def __init__(self, shape: Shape, state_width: int, seed: int) -> None:
+        super().__init__(shape)
+        self.state_width, self._seed = state_width, seed
+
+    def open(self) -> None:
+        if not hasattr(self, "weight"):
+            name, rows, dim = self.shape
+            require_memory(name, 4 * rows * (dim + self.state_width), 'Use placement="disk".')
+            weight = zeros(rows, dim)
+            draw_table(weight.numpy(), self._seed)
+            self.weight, self.state = weight, zeros(rows, self.state_width)
+            self.move(self.device)
+
+    def move(self, device: torch.device) -> None:
+        if hasattr(self, "weight"):
+            with torch.inference_mode(False):
+                self.weight, self.state = self.weight.to(device), self.state.to(device)
+        self.device = device
+
+    def whole(self) -> tuple[torch.Tensor, torch.Tensor]:
+        self.open()
+        return self.weight, self.state
+
+    def overwrite(self, weight: torch.Tensor, state: torch.Tensor) -> None:
+        self.open()
+        self.weight.copy_(weight)
+        self.state.copy_(state)
+
+    def read(self, rows: np.ndarray, weight: np.ndarray, state: np.ndarray, at: np.ndarray) -> None:
+        weight[at], state[at] = self.weight.numpy()[rows], self.state.numpy()[rows]
+
+    def write(
+        self, rows: np.ndarray, weight: np.ndarray, state: np.ndarray, at: np.ndarray
+    ) -> None:
+        self.weight.numpy()[rows], self.state.numpy()[rows] = weight[at], state[at]
+
+    def commit(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

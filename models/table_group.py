@@ -1,0 +1,169 @@
+"""Tables that are looked up in one call and updated in its backward."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from .kernels import lookup, plain_torch, update
+from .kernels.bags import Bags, Feature, single_bags
+from .kernels.sort import Runs, sort_by_row, spread
+from .storage.cache import Lease, RowCache
+from .storage.store import Store
+from .table_optimizer import TableOptimizer
+
+_NUMBA = SimpleNamespace(
+    lookup=lookup.lookup,
+    scale_gradients=lookup.scale_gradients,
+    row_gradients=update.row_gradients,
+    update=update.update,
+)
+_NO_SCALES = np.empty(0, np.float32)
+
+
+def _kernels(device: torch.device) -> Any:
+    return _NUMBA if device.type == "cpu" else plain_torch
+
+
+class Request:
+    """One batch's ids for some tables, with the work that needs neither weights nor gradients."""
+
+    def __init__(self, stores: Sequence[Store], bags: Bags) -> None:
+        self.stores, self.bags = stores, bags
+        self._runs: Runs | None = None
+        self._leases: dict[int, Lease] | None = None
+
+    def runs(self) -> Runs:
+        if self._runs is None:
+            self._runs = sort_by_row(self.bags)
+        return self._runs
+
+    def sort_ahead(self) -> None:
+        if torch.is_grad_enabled() or any(isinstance(store, RowCache) for store in self.stores):
+            self.runs()
+
+    def acquire(self) -> dict[int, Lease]:
+        """Bring the rows of cached tables in, and keep them until `release()`."""
+        if not all(lease.is_valid() for lease in (self._leases or {}).values()):
+            self.release()  # a cache was closed or moved while the batch was in flight
+        if self._leases is None:
+            leases: dict[int, Lease] = {}
+            try:
+                for table, store in enumerate(self.stores):
+                    store.open()
+                    if isinstance(store, RowCache):
+                        leases[table] = store.acquire(self.runs().rows[self.runs().of(table)])
+            except BaseException:
+                for lease in leases.values():  # the traceback would keep them
+                    lease.release()
+                raise
+            self._leases = leases
+        return self._leases
+
+    def release(self) -> None:
+        for lease in (self._leases or {}).values():
+            lease.release()
+        self._leases = None
+
+    def slots_by_id(self) -> np.ndarray:
+        leases = self.acquire()
+        slots = self.bags.ids.copy() if leases else self.bags.ids
+        for table, lease in leases.items():
+            runs = self.runs()
+            spread(lease.slots, runs.first[table], runs.ends[runs.of(table)], runs.positions, slots)
+        return slots
+
+    def update(self, scales: np.ndarray, grad: torch.Tensor, optimizer: TableOptimizer) -> None:
+        runs, leases, stores = self.runs(), self.acquire(), self.stores
+        slots = runs.rows.copy() if leases else runs.rows
+        for table, lease in leases.items():
+            slots[runs.of(table)] = lease.slots
+        for store in stores:
+            store.steps += 1
+        weights, states = [s.weight for s in stores], [s.state for s in stores]
+        steps = [store.steps for store in stores]
+        try:
+            _kernels(grad.device).update(
+                runs, slots, scales, grad, weights, states, optimizer, steps
+            )
+        finally:
+            for lease in leases.values():
+                lease.mark_changed()
+            self.release()
+
+
+def _request_for_rows(store: Store, rows: np.ndarray) -> Request:
+    return Request([store], single_bags([store.shape], [Feature("", 0)], rows, [len(rows)]))
+
+
+class HeldGradients:
+    """Row gradients that backward has left here in place of an update, merged by row."""
+
+    def __init__(self) -> None:
+        self.tables: dict[Store, tuple[np.ndarray, torch.Tensor]] = {}
+
+    def add(self, request: Request, scales: np.ndarray, grad: torch.Tensor) -> None:
+        runs, kernels = request.runs(), _kernels(grad.device)
+        sums = kernels.row_gradients(runs, scales, grad, [s.shape.dim for s in request.stores])
+        for table, (store, total) in enumerate(zip(request.stores, sums, strict=True)):
+            rows = runs.rows[runs.of(table)].copy()
+            if store in self.tables:
+                earlier_rows, earlier = self.tables[store]
+                both = _request_for_rows(store, np.concatenate([earlier_rows, rows])).runs()
+                parts, rows = torch.cat([earlier, total]), both.rows[both.of(0)].copy()
+                (total,) = kernels.row_gradients(both, _NO_SCALES, parts, [store.shape.dim])
+            self.tables[store] = rows, total
+
+    def requests(self) -> list[tuple[Request, torch.Tensor]]:
+        return [(_request_for_rows(s, rows), total) for s, (rows, total) in self.tables.items()]
+
+
+def pooled_lookup(
+    request: Request,
+    id_weights: torch.Tensor | None,
+    owner: Any,
+) -> torch.Tensor:
+    """Look a request up. Backward updates the tables with `owner.current_optimizer()` as it is
+    now, or adds the gradient to `owner.held` if that is set then."""
+    anchor = torch.empty(0, requires_grad=True, device=request.stores[0].device)
+    result: torch.Tensor = _Lookup.apply(anchor, id_weights, request, owner)
+    if not (result.requires_grad and owner.training):
+        request.release()  # should a backward come after all, it gets the rows again
+    return result
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        anchor: torch.Tensor,
+        id_weights: torch.Tensor | None,
+        request: Request,
+        owner: Any,
+    ) -> torch.Tensor:
+        given = None if id_weights is None else id_weights.detach().float().cpu().numpy()
+        ctx.request, ctx.owner, ctx.optimizer = request, owner, owner.current_optimizer()
+        ctx.scales, slots = request.bags.scales(given), request.slots_by_id()
+        ctx.weights_like = None if id_weights is None else id_weights.new_empty(0)
+        weights = [store.weight for store in request.stores]
+        result: torch.Tensor = _kernels(anchor.device).lookup(
+            request.bags, slots, ctx.scales, weights
+        )
+        return result
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        request, grad, weights_grad = ctx.request, grad.float().contiguous(), None
+        if ctx.needs_input_grad[1]:
+            slots, weights = request.slots_by_id(), [store.weight for store in request.stores]
+            dots = _kernels(grad.device).scale_gradients(request.bags, slots, weights, grad)
+            weights_grad = torch.from_numpy(request.bags.scales(dots)).to(ctx.weights_like)
+        if ctx.owner.held is None:
+            request.update(ctx.scales, grad, ctx.optimizer)
+        else:
+            ctx.owner.held.add(request, ctx.scales, grad)
+            request.release()
+        return None, weights_grad, None, None

@@ -1,0 +1,237 @@
+"""Our kernels on the memory of fbgemm's CPU tables, which stays where and what it is."""
+
+import copy
+import ctypes
+import logging
+import mmap
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
+from torch import nn
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.embedding import ShardedEmbeddingCollection
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddingBagCollection
+from torchrec.distributed.types import ShardedModule
+
+from embedline.pipelines.sites import find_sites
+
+from ..embedding_tables import EmbeddingTables
+from ..kernels.bags import Feature, Shape, pooled_bags, single_bags
+from ..storage.store import Store
+from ..table_group import HeldGradients, Request, pooled_lookup
+from ..table_optimizer import TableOptimizer
+from .sharded_tables import check_before_sending, when_ids_arrive
+
+logger = logging.getLogger("embedline.models")
+
+_OPTIMIZERS = {
+    "EXACT_SGD": "sgd", "EXACT_ADAGRAD": "adagrad", "EXACT_ROWWISE_ADAGRAD": "rowwise_adagrad",
+}  # fmt: skip
+_SUM, _MEAN, _NOT_POOLED = range(3)
+_MADV_COLLAPSE = 25
+
+
+class _Lookup:
+    """Takes the place of `forward` in one of TorchRec's fused kernels."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel, self._operator = kernel, kernel.emb_module
+        self._stores: list[Store] = []
+        self._address: tuple[int, ...] = ()
+        self._has_warned = False
+        self.held: HeldGradients | None = None
+
+    @property
+    def training(self) -> bool:
+        return bool(self._kernel.training)
+
+    def current_optimizer(self) -> TableOptimizer:
+        operator = self._operator
+        lr, eps = float(operator.learning_rate_tensor), operator.optimizer_args.eps
+        return TableOptimizer(_OPTIMIZERS[operator.optimizer.name], lr, eps=eps)
+
+    def stores(self) -> list[Store]:
+        operator = self._operator
+        address = operator.weights_host.data_ptr(), operator.momentum1_host.data_ptr()
+        if address != self._address:
+            weights, stores = operator.split_embedding_weights(), []
+            has_state = operator.optimizer.name != "EXACT_SGD"
+            states = operator.split_optimizer_states() if has_state else ()
+            for at, table in enumerate(self._kernel.config.embedding_tables):
+                stores.append(store := Store(Shape(table.name, *weights[at].shape)))
+                store.weight, state = (
+                    weights[at],
+                    states[at][0] if has_state else weights[at][:, :0],
+                )
+                store.state = state[:, None] if state.dim() == 1 else state
+            self._stores, self._address = stores, address
+        return self._stores
+
+    def request(self, features: Any) -> Request:
+        stores, pooling = self.stores(), int(self._operator.pooling_mode)
+        tables = zip(features.keys(), self._operator.feature_table_map, strict=True)
+        served = [Feature(key, table, pooling == _MEAN) for key, table in tables]
+        shapes, ids = [store.shape for store in stores], features.values().numpy()
+        if pooling == _NOT_POOLED:
+            return Request(stores, single_bags(shapes, served, ids, features.length_per_key()))
+        lengths, places = features.lengths().numpy().ravel(), range(len(served))
+        return Request(stores, pooled_bags(shapes, served, places, ids, lengths, features.stride()))
+
+    def __call__(self, features: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        weights, pooling = features.weights_or_none(), int(self._operator.pooling_mode)
+        if weights is not None and (pooling == _NOT_POOLED or not weights.is_floating_point()):
+            weights = None  # as TorchRec does
+        if features.variable_stride_per_key():
+            return self._on_fbgemm("its features differ in batch size", features, *args, **kwargs)
+        if weights is not None and pooling == _MEAN:
+            return self._on_fbgemm("it takes a weighted mean", features, *args, **kwargs)
+        request = vars(features).pop("_sorted_ahead", None) or self.request(features)
+        result = pooled_lookup(request, weights, self)
+        options = self._operator.optimizer_args
+        if options.gradient_clipping and result.requires_grad:
+            limit = options.max_gradient
+            result.register_hook(lambda grad: grad.clamp(-limit, limit))
+        return result
+
+    def _on_fbgemm(self, why: str, *args: Any, **kwargs: Any) -> torch.Tensor:
+        names = _names(self._kernel)
+        if self.held is not None:
+            raise RuntimeError(f"The update of {names} cannot be held: {why}, so fbgemm runs it.")
+        if not self._has_warned:
+            logger.warning("A batch for %s runs on fbgemm: %s.", names, why)
+            self._has_warned = True
+        result: torch.Tensor = type(self._kernel).forward(self._kernel, *args, **kwargs)
+        return result
+
+
+class _InputDist:
+    """Takes the place of a collection's `input_dist`, and adds the sort to its second wait."""
+
+    def __init__(self, collection: Any) -> None:
+        self._collection = collection
+        self._shapes: dict[str, list[Shape]] = defaultdict(list)
+        is_pooled = isinstance(collection, ShardedEmbeddingBagCollection)
+        for table in (
+            collection._embedding_bag_configs if is_pooled else collection._embedding_configs
+        ):
+            for name in table.feature_names:
+                self._shapes[name].append(
+                    Shape(table.name, table.num_embeddings, table.embedding_dim)
+                )
+
+    def __call__(self, ctx: Any, features: Any) -> Any:
+        collection = self._collection
+        if collection._env.world_size > 1 and isinstance(features, KeyedJaggedTensor):
+            check_before_sending(features, self._shapes)
+        return when_ids_arrive(type(collection).input_dist(collection, ctx, features), self._sort)
+
+    def _sort(self, received: Any) -> Any:
+        for at, lookup in enumerate(self._collection._lookups):
+            kernels = getattr(lookup, "_emb_modules", ())
+            if not kernels or received[at].variable_stride_per_key():
+                continue
+            # On one rank this is the batch's own object, which must not carry our work.
+            features = received[at] = copy.copy(received[at])
+            parts = features.split(lookup._feature_splits)
+            if len(parts) > 1:
+                features.split = lambda segments, parts=parts: parts
+            for kernel, part in zip(kernels, parts, strict=True):
+                if isinstance(forward := vars(kernel).get("forward"), _Lookup):
+                    part._sorted_ahead = forward.request(part)
+                    part._sorted_ahead.sort_ahead()
+        return received
+
+
+def _names(kernel: Any) -> str:
+    return ", ".join(dict.fromkeys(table.name for table in kernel.config.embedding_tables))
+
+
+def _kernels(module: nn.Module) -> Iterator[Any]:
+    lookups = {id(x): x for part in module.modules() for x in vars(part).get("_lookups", ())}
+    for lookup in lookups.values():
+        yield from getattr(getattr(lookup, "module", lookup), "_emb_modules", ())
+
+
+def _collection(module: Any) -> Any:
+    if isinstance(module, ShardedFeatureProcessedEmbeddingBagCollection):
+        return module._embedding_bag_collection
+    is_known = isinstance(module, ShardedEmbeddingBagCollection | ShardedEmbeddingCollection)
+    return module if is_known else None
+
+
+def _why_not(operator: Any) -> str:
+    if type(operator) is not SplitTableBatchedEmbeddingBagsCodegen:
+        return "it is data-parallel, or has another kernel than the fused one"
+    options = operator.optimizer_args
+    if not operator.use_cpu:
+        return "it is not on the CPU"
+    if operator.weights_host.dtype != torch.float32 or operator.output_dtype != 0:
+        return "its weights or outputs are not float32"
+    if operator.optimizer.name not in _OPTIMIZERS:
+        return f"its optimizer is {operator.optimizer.name}"
+    if options.weight_decay or options.weight_decay_mode or options.max_norm or not options.eps:
+        return "it has weight decay, max_norm or eps=0, which fbgemm treats in its own way"
+    return ""
+
+
+def _use_huge_pages(tensor: torch.Tensor) -> None:
+    """Ask for huge pages in place. A system that declines is only slower."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE) if size > 0 else ():
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
+
+
+def _sharded_modules(model: nn.Module) -> list[Any]:
+    sites = find_sites(model)
+    return [
+        s
+        for s in sites
+        if isinstance(s.module, ShardedModule) and not isinstance(s.module, EmbeddingTables)
+    ]
+
+
+def accelerate(model: nn.Module) -> None:
+    if not any(isinstance(module, ShardedModule | EmbeddingTables) for module in model.modules()):
+        raise ValueError(
+            "The model has no sharded module. Pass the DistributedModelParallel, not the model "
+            "from before sharding."
+        )
+    for site in _sharded_modules(model):
+        collection = _collection(site.module)
+        for kernel in _kernels(site.module):
+            why = (
+                _why_not(kernel.emb_module)
+                if collection
+                else f"it is in a {type(site.module).__name__}"
+            )
+            if why:
+                logger.warning("%s of %s stays on fbgemm: %s.", _names(kernel), site.name, why)
+            elif not isinstance(vars(kernel).get("forward"), _Lookup):
+                kernel.forward = _Lookup(kernel)
+                _use_huge_pages(kernel.emb_module.weights_host)
+                _use_huge_pages(kernel.emb_module.momentum1_host)
+        if collection is not None:
+            collection.input_dist = _InputDist(collection)
+
+
+def accelerated_lookups(model: nn.Module) -> tuple[list[Any], list[Any]]:
+    """Return this rank's lookups, and the process group of each module."""
+    lookups, groups = [], []
+    for site in _sharded_modules(model):
+        groups.append(site.group)
+        for kernel in _kernels(site.module):
+            if isinstance(forward := vars(kernel).get("forward"), _Lookup):
+                lookups.append(forward)
+            elif hasattr(kernel, "fused_optimizer"):
+                raise ValueError(
+                    f"fbgemm updates {_names(kernel)} of {site.name} inside backward, which cannot "
+                    "be held. Call accelerate(model) first; it logs why a table stays."
+                )
+    return lookups, groups

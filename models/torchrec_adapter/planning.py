@@ -1,0 +1,103 @@
+"""Planning and sharding a model, and joining its optimizers."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torchrec.distributed import DistributedModelParallel, ShardingEnv
+from torchrec.distributed.embedding import EmbeddingCollectionSharder
+from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
+
+from ..table_optimizer import TableOptimizer
+from . import collections
+from .sharded_tables import EmbeddingTablesSharder
+
+_RESERVED_FOR_DENSE_WORK = 0.15
+_OPTIMIZERS = {
+    "sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "rowwise_adagrad": RowWiseAdagrad,
+}  # fmt: skip
+
+
+def _sharders(shardings: list[str], device: torch.device) -> list[Any]:
+    class OnlyTheseShardings:
+        # On a CPU the planner offers row-wise shards only if the sharder names them.
+        def sharding_types(self, compute_device_type: str) -> list[str]:
+            return shardings
+
+    class BagSharder(OnlyTheseShardings, EmbeddingBagCollectionSharder):
+        pass
+
+    class SequenceSharder(OnlyTheseShardings, EmbeddingCollectionSharder):
+        pass
+
+    return [BagSharder(), SequenceSharder(), EmbeddingTablesSharder(device)]
+
+
+def distribute(
+    model: nn.Module,
+    device: torch.device,
+    shardings: list[str],
+    optimizer: TableOptimizer,
+    group: dist.ProcessGroup,
+) -> nn.Module:
+    parameters = [p for collection in collections(model) for p in collection.parameters()]
+    for parameter in parameters if shardings != ["data_parallel"] else ():
+        # The sharders read these two. torch's apply_optimizer_in_backward would also build the
+        # optimizer, with state as large as the whole table.
+        parameter._optimizer_classes = [_OPTIMIZERS[optimizer.name]]
+        parameter._optimizer_kwargs = [{"lr": optimizer.lr, "eps": optimizer.eps}]
+
+    local_ranks = min(int(os.environ.get("LOCAL_WORLD_SIZE", group.size())), group.size())
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    on_gpu = device.type == "cuda"
+    topology = Topology(
+        world_size=group.size(),
+        local_world_size=local_ranks,
+        compute_device=device.type,
+        hbm_cap=torch.cuda.get_device_properties(device).total_memory if on_gpu else None,
+        ddr_cap=host_memory // local_ranks,
+    )
+    sharders = _sharders(shardings, device)
+    reservation = FixedPercentageStorageReservation(_RESERVED_FOR_DENSE_WORK)
+    planner = EmbeddingShardingPlanner(topology, storage_reservation=reservation)
+    plan = planner.collective_plan(model, sharders, group)
+    tables = {id(parameter) for parameter in parameters if not parameter.is_meta}
+    weights = {name: p for name, p in model.named_parameters() if id(p) in tables}
+    sharded: nn.Module = DistributedModelParallel(
+        model, ShardingEnv.from_process_group(group), device, plan, sharders
+    )
+    _copy_weights(weights, model, group)
+    return sharded
+
+
+@torch.no_grad()
+def _copy_weights(weights: dict[str, Any], model: nn.Module, group: dist.ProcessGroup) -> None:
+    """TorchRec draws new weights for tables that were on the CPU."""
+    for name, whole in weights.items():
+        path, *inside = name.rsplit(".", 3)
+        table = model.get_submodule(path).state_dict()[".".join(inside)]
+        if not hasattr(table, "local_shards"):
+            table.copy_(whole)
+            dist.broadcast(table, group=group, group_src=0)  # replicas must start equal
+            continue
+        for shard in table.local_shards():
+            (row, column), (rows, columns) = shard.metadata.shard_offsets, shard.tensor.shape
+            shard.tensor.copy_(whole[row : row + rows, column : column + columns])
+
+
+def combined_optimizer(
+    model: Any, dense_optimizer: Callable[[list[Any]], torch.optim.Optimizer]
+) -> torch.optim.Optimizer:
+    dense = dict(in_backward_optimizer_filter(model.named_parameters()))
+    combined: torch.optim.Optimizer = CombinedOptimizer(
+        [model.fused_optimizer, KeyedOptimizerWrapper(dense, dense_optimizer)]
+    )
+    return combined

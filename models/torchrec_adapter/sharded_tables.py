@@ -1,0 +1,160 @@
+"""Our tables under `DistributedModelParallel`: whole tables on ranks, joined by its all-to-alls."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torchrec import KeyedJaggedTensor
+from torchrec.distributed.comm_ops import alltoall_pooled
+from torchrec.distributed.dist_data import KJTAllToAll
+from torchrec.distributed.embedding_sharding import EmbeddingShardingContext, KJTListSplitsAwaitable
+from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardedModule
+
+from ..embedding_tables import CallState, EmbeddingTables
+from ..kernels.bags import Shape, check_ids
+from ..keyed import KeyedEmbeddings
+from ..storage.store import CPU
+
+
+def when_ids_arrive(request: Any, action: Any) -> Any:
+    """Pass the result of `input_dist`'s second wait through `action`, on whichever lane waits."""
+
+    def arrange(second: Any) -> Any:
+        second.callbacks.append(action)
+        return second
+
+    request.callbacks.append(arrange)
+    return request
+
+
+def check_before_sending(features: Any, shapes: dict[str, list[Shape]]) -> None:
+    """Raise on the rank whose batch has a bad id, with the id as that batch has it."""
+    if features.device() == CPU:
+        offsets = np.array(features.offset_per_key())
+        owners = [
+            (at, key, s) for at, key in enumerate(features.keys()) for s in shapes.get(key, ())
+        ]
+        places = np.array([at for at, _, _ in owners], np.int64)
+        ids = features.values().numpy()
+        check_ids(ids, offsets[places], offsets[places + 1], [owner[1:] for owner in owners])
+
+
+class _Arriving(LazyAwaitable):
+    def __init__(self, request: Any, keys: list[str], widths: list[int]) -> None:
+        super().__init__()
+        self._request, self._keys, self._widths = request, keys, widths
+
+    def _wait_impl(self) -> KeyedEmbeddings:
+        return KeyedEmbeddings(self._keys, self._widths, self._request.wait())
+
+
+class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
+    def __init__(
+        self, whole: EmbeddingTables, owners: dict[str, int], env: Any, device: Any
+    ) -> None:
+        super().__init__(whole.tables, whole.optimizer, seed=0)
+        self._stores = {name: s for name, s in whole._stores.items() if owners[name] == env.rank}
+        self._param_group = whole._param_group
+        self.input_dist_group = self.output_dist_group = env.process_group
+        self._move(torch.empty(0, device=device).device)
+        by_rank = [
+            [(name, t) for t in self.tables if owners[t.name] == rank for name in t.features]
+            for rank in range(env.world_size)
+        ]
+        self._mine = [name for name, _ in by_rank[env.rank]]
+        self._keys = [name for served in by_rank for name, _ in served]
+        self._widths = [table.dim for served in by_rank for _, table in served]
+        self._keys_by_rank = [len(served) for served in by_rank]
+        self._width_by_rank = [sum(table.dim for _, table in served) for served in by_rank]
+        self._shapes = {n: [Shape(t.name, t.rows, t.dim)] for t in self.tables for n in t.features}
+
+    @property
+    def unsharded_module_type(self) -> type:
+        return EmbeddingTables
+
+    def input_dist(self, ctx: CallState, features: Any) -> Any:
+        places = self._places(features, self._keys)
+        if not isinstance(features, KeyedJaggedTensor):
+            parts = features.values(), features.weights_or_none(), features.lengths()
+            features = KeyedJaggedTensor(features.keys(), *parts)
+        if (weights := features.weights_or_none()) is not None and weights.requires_grad:
+            raise ValueError("Per-id weights get no gradient across ranks. Detach them.")
+        if len(self._keys_by_rank) > 1:
+            check_before_sending(features, self._shapes)
+        if features.keys() != self._keys:
+            features = features.permute(places)
+        ctx.sharding_contexts.append(EmbeddingShardingContext())
+        sizes = KJTAllToAll(self.input_dist_group, self._keys_by_rank)(features)
+
+        def prepare(received: Any) -> Any:
+            self._prepare(ctx, received[0])
+            return received
+
+        return when_ids_arrive(KJTListSplitsAwaitable([sizes], ctx), prepare)
+
+    def compute(self, ctx: CallState, dist_input: Any) -> torch.Tensor:
+        if not self._mine:  # it still takes part in the exchange, and in its backward
+            rows = sum(ctx.sharding_contexts[0].batch_size_per_rank)
+            return torch.empty(rows, 0, device=self._device, requires_grad=True)
+        pooled = self._pool(ctx, dist_input[0])
+        if pooled.keys() == self._mine:
+            return pooled.values()
+        by_key = pooled.to_dict()
+        return torch.cat([by_key[name] for name in self._mine], dim=1)
+
+    def output_dist(self, ctx: CallState, output: torch.Tensor) -> Any:
+        batch_sizes = ctx.sharding_contexts[0].batch_size_per_rank
+        request = alltoall_pooled(
+            output, batch_sizes, self._width_by_rank, group=self.output_dist_group
+        )
+        return _Arriving(request, self._keys, self._widths)
+
+    def compute_and_output_dist(self, ctx: CallState, dist_input: Any) -> Any:
+        return self.output_dist(ctx, self.compute(ctx, dist_input))
+
+
+class EmbeddingTablesSharder(ModuleSharder):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    @property
+    def module_type(self) -> type:
+        return EmbeddingTables
+
+    def shard(
+        self,
+        module: EmbeddingTables,
+        params: Any,
+        env: Any,
+        device: Any = None,
+        module_fqn: Any = None,
+    ) -> ShardedEmbeddingTables:
+        for table in module.tables:
+            if table.name not in params or params[table.name].sharding_type != "table_wise":
+                raise ValueError(
+                    f"The plan must shard {table.name!r} table-wise, as EmbeddingTables need."
+                )
+        owners = {name: sharding.ranks[0] for name, sharding in params.items()}
+        return ShardedEmbeddingTables(module, owners, env, device or self._device)
+
+    def shardable_parameters(self, module: EmbeddingTables) -> dict[str, torch.Tensor]:
+        """Show the planner what each table takes of the compute device's memory."""
+        on_cpu, shown = self._device.type == "cpu", {}
+        for table in module.tables:
+            row_bytes = 4 * (table.dim + module.optimizer.state_width(table.dim))
+            size = table.rows * row_bytes
+            if table.placement == "disk":
+                size = min(size, table.cache_bytes or 0) if on_cpu else 0
+            elif table.placement == "host" and not on_cpu:
+                size = min(size, table.cache_bytes or 0)
+            shown[table.name] = torch.empty(
+                max(1, size // (4 * table.dim)), table.dim, device="meta"
+            )
+        return shown
+
+    def sharding_types(self, compute_device_type: str) -> list[str]:
+        return ["table_wise"]
+
+    def compute_kernels(self, sharding_type: str, compute_device_type: str) -> list[str]:
+        return ["fused"]
