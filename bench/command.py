@@ -71,6 +71,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("sizes (default: the workload's)").add_argument
     add("--ranks", type=count, metavar="N", help="processes to start; under torchrun, its own")
+    add("--threads", type=count, metavar="N", help="torch's, a rank; default: an even share")
     add("--tables", type=count, metavar="N")
     add("--rows", type=count, metavar="N", help="of each table")
     add("--dim", type=count, metavar="N")

@@ -21,7 +21,8 @@ _LR = 0.01
 
 def measure(settings: Settings) -> dict[str, Any]:
     workload = settings.workload
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    torch.set_num_threads(settings.threads or len(os.sched_getaffinity(0)))
+    torchrec_adapter.quieten()
     torch.manual_seed(settings.seed)
     tables = [Table(f"C{n + 1}", workload.rows, workload.dim) for n in range(workload.tables)]
     ours = EmbeddingTables(tables, TableOptimizer("rowwise_adagrad", _LR))

@@ -75,6 +75,7 @@ class Settings:
     accelerate: bool
     prefetch_batches: int
     table_dir: str | None
+    threads: int | None
     steps: int
     memory_steps: int
     rounds: int

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-_BLOCK = bytes(1 << 20)
+# A page at a time, as training fills a file. Larger writes leave larger units in the page cache.
+_BLOCK = bytes(4096)
 
 
 def prepare(folder: Path, state: str) -> None:
@@ -12,10 +13,9 @@ def prepare(folder: Path, state: str) -> None:
         return
     for path in folder.glob("*.rows"):
         size = path.stat().st_size
-        with open(path, "r+b") as file:
+        with open(path, "r+b", buffering=0) as file:
             for start in range(0, size, len(_BLOCK)):
                 file.write(_BLOCK[: size - start])  # zeros are rows with their initial values
-            file.flush()
             os.fsync(file.fileno())
 
 

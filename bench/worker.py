@@ -185,7 +185,7 @@ def _environment(device: torch.device) -> dict[str, Any]:
 def _start_rank(settings: Settings, job: Path) -> torch.device:
     rank, ranks = int(os.environ["RANK"]), settings.workload.ranks
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // local_ranks))
+    torch.set_num_threads(settings.threads or max(1, len(os.sched_getaffinity(0)) // local_ranks))
     gpus, device = torch.cuda.device_count(), torch.device("cpu")
     if settings.device == "cuda" or (settings.device == "auto" and gpus):
         if gpus < local_ranks or settings.workload.link_gbit:

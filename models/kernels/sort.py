@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from embedline.pipelines.lanes import on_worker_thread
+
 from .bags import BAGS, FIRST_BAG, OUTPUT, TABLE, Bags
 from .native import kernel, run, take_turn, threads_for
 
@@ -48,7 +50,8 @@ def sort_by_row(bags: Bags) -> Runs:
         np.empty(first[-1], np.int64),
         *(np.empty(first[-1], np.uint32) for _ in range(3)),
     )
-    threads = min(threads_for(16 * len(bags.ids)), max(1, tables))
+    # On a lane the sort has a whole step, and more threads would only stall the dense step's.
+    threads = 1 if on_worker_thread() else min(threads_for(16 * len(bags.ids)), max(1, tables))
     arguments = features, bags.offsets, bags.ids, bags.stride, row_bits
     run(_sort, threads, *arguments, *vars(runs).values())
     return runs

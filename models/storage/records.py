@@ -22,6 +22,7 @@ _pwrite = types.ExternalFunction("pwrite", _long(_int, _long, _long, _long))
 _preadv2 = types.ExternalFunction("preadv2", _long(_int, _long, _int, _long, _int))
 _fadvise = types.ExternalFunction("posix_fadvise", _int(_int, _long, _long, _int))
 _errno = types.ExternalFunction("__errno_location", types.CPointer(_int)())
+_SAMPLE = 32
 _NOWAIT, _WILLNEED, _EINTR, _EIO = 8, os.POSIX_FADV_WILLNEED, 4, 5
 
 
@@ -80,7 +81,11 @@ def write_rows(
     file, dim, width = np.int32(descriptor), weight.shape[1], state.shape[1]
     values, size = np.empty(dim + width, np.float32), 4 * (dim + width)
     record, weight_bits = values.view(np.uint32), weight.view(np.uint32)
-    for row in rows:  # writing part of a page reads it first
+    # Writing part of a page reads it first. If a sample is not in the page cache, ask for all.
+    vector, is_cold = np.array([np.int64(values.ctypes.data), size]), False
+    for row in rows[::_SAMPLE]:
+        is_cold |= _preadv2(file, np.int64(vector.ctypes.data), 1, row * size, _NOWAIT) != size
+    for row in rows[: len(rows) * is_cold]:
         _fadvise(file, row * size, size, _WILLNEED)
     for k in range(len(rows)):
         draw_row(values[:dim], seed, rows[k], limit)
@@ -91,7 +96,7 @@ def write_rows(
         error = _transfer(True, file, np.int64(values.ctypes.data), size, rows[k] * size)
         if error:
             return error
-    values[0] = 0  # keeps it alive through the last write
+    vector[0] = values[0] = 0  # keeps them alive through the last call
     return 0
 
 

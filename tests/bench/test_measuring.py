@@ -14,7 +14,8 @@ from tests.support.loops import assert_identical, drain, outcome, plain_loop
 WORKLOAD = replace(WORKLOADS["small"], ranks=2, batch_size=100)
 SETTINGS = Settings(
     "small", WORKLOAD, "dlrm", None, "cpu", (), peers=True, compare_freeing=False,
-    accelerate=False, prefetch_batches=1, table_dir=None, steps=2, memory_steps=2, rounds=3, seed=0,
+    accelerate=False, prefetch_batches=1, table_dir=None, threads=None,
+    steps=2, memory_steps=2, rounds=3, seed=0,
 )  # fmt: skip
 
 
