@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 _LINE = 64
 _GRAIN = 1 << 20
 """About how many floats a thread must touch to repay its start."""
+_this_thread = threading.local()
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -67,6 +68,17 @@ def floats(address: int, first: int, count: int) -> Any:
 def prefetch(address: int, first: int, count: int) -> None:
     for line in range(address + 4 * first, address + 4 * (first + count), _LINE):
         _prefetch_line(line)
+
+
+def claim_a_core() -> None:
+    """Tell OpenMP that this thread is busy too, by giving it a team of its own.
+
+    While OpenMP counts no more threads than cores, torch's threads spin between operators, and
+    take half of the core that this thread needs.
+    """
+    if not hasattr(_this_thread, "has_team"):
+        _this_thread.has_team = True
+        torch.ones(1 << 17, device="cpu")  # large enough to run in parallel
 
 
 def threads_for(work: int) -> int:

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from embedline.pipelines.lanes import on_worker_thread
+
+from ..kernels.native import claim_a_core
 from .disk import DiskFile
 from .slots import BYTES_PER_SLOT, Slots
 from .store import CPU, MemoryStore, StorageError, Store, zeros
@@ -169,6 +172,8 @@ class RowCache(Store):
                 ]
 
     def acquire(self, rows: np.ndarray) -> Lease:
+        if isinstance(self._backing, DiskFile) and on_worker_thread():
+            claim_a_core()
         with self._lock:
             self.open()
             (cache,) = self._opened
