@@ -47,7 +47,7 @@ class Workload:
 
 
 # The warm-up fills the cache.
-_DISK: dict[str, Any] = {"placement": "disk", "cache_fraction": 0.1, "warmup": 30}
+_DISK: dict[str, Any] = {"placement": "disk", "cache_fraction": 0.1, "warmup": 45}
 WORKLOADS = {
     "small":       Workload(1, 200_000, 16,  256,  1, (64,)),
     "one-hot":     Workload(2, 100_000, 64, 2048,  1, (512, 256)),

@@ -24,7 +24,7 @@ from embedline.readers import synthetic_batches
 from embedline.readers.criteo import read_click_log
 
 from . import table_files, torchrec_adapter
-from .settings import ACCELERATED, IN_RAM, MODELS, BenchError, Settings, Setup
+from .settings import ACCELERATED, IN_RAM, MODELS, TAIL, BenchError, Settings, Setup
 
 # At higher rates, sums of 20 ids a bag diverge.
 _DENSE_LR, _TABLE_OPTIMIZER = 0.01, models.TableOptimizer("rowwise_adagrad", 0.002)
@@ -37,12 +37,12 @@ class Subject:
     optimizer: torch.optim.Optimizer
     batches: Callable[[], Iterator[Any]]
     """Returns an endless iterator that starts at the first batch."""
-    before_batch: Callable[[], None] = lambda: None
+    before_batch: Callable[[int], None] = lambda number: None
 
     def feed(self, count: int, seconds: float) -> Iterator[Any]:
         batches = self.batches()
-        for _ in range(count):
-            self.before_batch()
+        for number in range(count):
+            self.before_batch(number)
             if seconds:
                 time.sleep(seconds)
             yield next(batches)
@@ -76,11 +76,15 @@ class Subjects:
             tables.open()
         table_files.prepare(self._folder, workload.files)
         if workload.files == "cold":
-            subject.before_batch = lambda: table_files.drop_from_page_cache(self._folder)
+            subject.before_batch = self._keep_cold
         yield subject
         for tables in subject.own_tables():
             tables.close()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _keep_cold(self, batch: int) -> None:
+        if batch >= self._settings.workload.warmup - TAIL:  # the cache fills sooner without it
+            table_files.drop_from_page_cache(self._folder)
 
     def _make(self) -> Subject:
         torch.manual_seed(self._settings.seed)
