@@ -61,6 +61,7 @@ class EmbeddingTables(nn.Module):
         self.tables, self.optimizer = tuple(tables), optimizer
         self.held: HeldGradients | None = None
         self._stores = {table.name: _make_store(table, optimizer, seed) for table in tables}
+        self.learns = True
         self._device = CPU
         self._param_group: tuple[torch.optim.Optimizer, int] | None = None
 
@@ -69,6 +70,11 @@ class EmbeddingTables(nn.Module):
 
     def _local(self) -> list[Table]:
         return [table for table in self.tables if table.name in self._stores]
+
+    def requires_grad_(self, requires_grad: bool = True) -> "EmbeddingTables":
+        """Freeze or thaw the tables. Call it on this module: a parent's reaches only parameters."""
+        self.learns = requires_grad
+        return self
 
     def follow(self, optimizer: torch.optim.Optimizer) -> None:
         """Take the learning rate from a new, empty parameter group of `optimizer` from now on."""

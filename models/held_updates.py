@@ -1,5 +1,6 @@
 """Holding table updates back, to merge, scale, clip or drop them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,9 @@ class HeldUpdates:
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         for owner in self._owners:
             owner.held = None
-        if failure is None and any(held.tables for held in self._held):
+        if failure is not None:
+            self.drop()
+        elif any(held.tables for held in self._held):
             raise RuntimeError("Table updates are still held. Call apply() or drop() for them.")
 
     def _gradients(self) -> list[torch.Tensor]:
@@ -64,6 +67,8 @@ class HeldUpdates:
         if not max_norm > 0:
             raise ValueError(f"max_norm must be above 0, not {max_norm}.")
         norm = self.norm()
+        if not math.isfinite(norm):
+            raise FloatingPointError(f"The held updates have the norm {norm}. Call drop().")
         if norm > max_norm:
             self.scale(max_norm / norm)
         return norm

@@ -127,7 +127,7 @@ def pooled_lookup(
 ) -> torch.Tensor:
     """Look a request up. Backward updates the tables with `owner.current_optimizer()` as it is
     now, or adds the gradient to `owner.held` if that is set then."""
-    anchor = torch.empty(0, requires_grad=True, device=request.stores[0].device)
+    anchor = torch.empty(0, requires_grad=owner.learns, device=request.stores[0].device)
     result: torch.Tensor = _Lookup.apply(anchor, id_weights, request, owner)
     if not (result.requires_grad and owner.training):
         request.release()  # should a backward come after all, it gets the rows again
@@ -156,14 +156,20 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if ctx.request is None:
+            raise RuntimeError("A second backward through a lookup needs retain_graph=True.")
         request, grad, weights_grad = ctx.request, grad.float().contiguous(), None
         if ctx.needs_input_grad[1]:
             slots, weights = request.slots_by_id(), [store.weight for store in request.stores]
             dots = _kernels(grad.device).scale_gradients(request.bags, slots, weights, grad)
             weights_grad = torch.from_numpy(request.bags.scales(dots)).to(ctx.weights_like)
-        if ctx.owner.held is None:
+        if not ctx.needs_input_grad[0]:  # the tables are frozen
+            request.release()
+        elif ctx.owner.held is None:
             request.update(ctx.scales, grad, ctx.optimizer)
         else:
             ctx.owner.held.add(request, ctx.scales, grad)
             request.release()
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            ctx.request = ctx.owner = ctx.scales = None  # a loss that is kept must not hold them
         return None, weights_grad, None, None

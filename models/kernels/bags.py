@@ -84,7 +84,9 @@ def _offsets(lengths: np.ndarray, ids: np.ndarray) -> np.ndarray:
         raise ValueError(f"Ids must be a flat tensor of integers, not {ids.dtype} {ids.shape}.")
     offsets = np.zeros(lengths.size + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
-    if offsets[-1] != len(ids) or (lengths.size and lengths.min() < 0):
+    if offsets[-1] != len(ids) or (
+        lengths.size and not 0 <= lengths.min() <= lengths.max() <= len(ids)
+    ):
         raise ValueError(
             f"The bags' lengths must be 0 or more and add up to the {len(ids)} ids, but their "
             f"sum is {offsets[-1]}."

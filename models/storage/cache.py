@@ -1,9 +1,11 @@
 """One cache, for memory in front of a disk and for a GPU in front of host memory."""
 
+import contextlib
 import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,7 @@ from embedline.pipelines.lanes import on_worker_thread
 from ..kernels.native import claim_a_core
 from .disk import DiskFile
 from .slots import BYTES_PER_SLOT, Slots
-from .store import CPU, MemoryStore, StorageError, Store, zeros
+from .store import CPU, MemoryStore, StorageError, Store, require_memory, zeros
 
 _MOST_SLOTS = 2**31 - 1
 
@@ -71,14 +73,24 @@ class _Rows:
             self.weight = zeros(capacity, backing.shape.dim).to(device)
             self.state = zeros(capacity, backing.state_width).to(device)
         self.returns: deque[tuple[np.ndarray, Any]] = deque()
+        self._last_turn: Any = None
         self.owner, self.is_open = os.getpid(), True
 
-    def collect_returns(self) -> None:
+    @contextlib.contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """Unpin what was released. On a GPU, order this stream after the cache's last user."""
+        stream = torch.cuda.current_stream(self.weight.device) if self.weight.is_cuda else None
+        if stream and self._last_turn:
+            stream.wait_event(self._last_turn)
         while self.returns:
             slots, last_use = self.returns.popleft()
-            if last_use is not None:
-                torch.cuda.current_stream(self.weight.device).wait_event(last_use)
+            if stream:
+                stream.wait_event(last_use)
             self.slots.unpin(slots)
+        try:
+            yield
+        finally:
+            self._last_turn = stream and stream.record_event()
 
     def load(self, rows: np.ndarray, slots: np.ndarray) -> None:
         if _in_place(self.weight):
@@ -108,8 +120,8 @@ class _Rows:
         return len(slots)
 
     def flush(self) -> int:
-        self.collect_returns()
-        written = self.write_back(np.flatnonzero(self.slots.changed))
+        with self.in_turn():
+            written = self.write_back(np.flatnonzero(self.slots.changed))
         self.backing.commit()
         return written
 
@@ -166,18 +178,25 @@ class RowCache(Store):
     def open(self) -> None:
         if not self._opened:
             with self._lock:
+                if self.device == CPU:
+                    size = self._capacity * self._slot_bytes
+                    require_memory(self.shape.name, size, "Lower its cache_bytes.")
                 self._backing.open()
                 self._opened[:] = self._opened or [
                     _Rows(self._backing, self._capacity, self.device)
                 ]
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[_Rows]:
+        with self._lock:
+            self.open()
+            with self._opened[0].in_turn():
+                yield self._opened[0]
+
     def acquire(self, rows: np.ndarray) -> Lease:
         if isinstance(self._backing, DiskFile) and on_worker_thread():
             claim_a_core()
-        with self._lock:
-            self.open()
-            (cache,) = self._opened
-            cache.collect_returns()
+        with self._turn() as cache:
             needed, slots, missing = cache.slots.pin(rows)
             if needed > self._capacity:
                 raise self._too_small(needed, len(rows))
@@ -227,13 +246,17 @@ class RowCache(Store):
         with self._lock:
             self.open()
             self.flush()
-            return self._backing.whole()
+            weight, state = self._backing.whole()
+            if isinstance(self._backing, DiskFile):
+                return weight, state
+            # A view would follow evictions but not the cached rows, and so be of no one step.
+            require_memory(
+                self.shape.name, weight.nbytes + state.nbytes, "It is copied to be saved."
+            )
+            return weight.clone(), state.clone()
 
     def overwrite(self, weight: torch.Tensor, state: torch.Tensor) -> None:
-        with self._lock:
-            self.open()
-            (cache,) = self._opened
-            cache.collect_returns()
+        with self._turn() as cache:
             self._backing.overwrite(weight, state)
             cache.slots.changed[:] = False
             # Batches in flight have leases, so the rows are read again into the slots they have.

@@ -58,6 +58,7 @@ class DiskFile:
                     "give this table another path."
                 ) from None
             if not self._header.exists() and not os.fstat(descriptor).st_size:
+                self.steps = 0
                 self._write_header()
             self._read_header()
             if not os.fstat(descriptor).st_size and not self.steps:

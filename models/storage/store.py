@@ -1,7 +1,9 @@
 """What the kernels see of a table, and the simplest case: all of it in memory."""
 
+import contextlib
 import mmap
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -47,6 +49,8 @@ def require_memory(name: str, size: int, fix: str) -> None:
     """Refuse now what the system would grant, and then end the process for."""
     with open("/proc/meminfo") as facts:
         free = next(1024 * int(line.split()[1]) for line in facts if "MemAvailable" in line)
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     if size > free:
         raise StorageError(
             f"Table {name!r} needs {size / 1e9:.1f} GB of memory, but {free / 1e9:.1f} GB are "
@@ -67,14 +71,21 @@ class MemoryStore(Store):
             require_memory(name, 4 * rows * (dim + self.state_width), 'Use placement="disk".')
             weight = zeros(rows, dim)
             draw_table(weight.numpy(), self._seed)
-            self.weight, self.state = weight, zeros(rows, self.state_width)
-            self.move(self.device)
+            self._place(weight, zeros(rows, self.state_width), self.device)
 
     def move(self, device: torch.device) -> None:
         if hasattr(self, "weight"):
-            with torch.inference_mode(False):
-                self.weight, self.state = self.weight.to(device), self.state.to(device)
+            self._place(self.weight, self.state, device)
         self.device = device
+
+    def _place(self, weight: torch.Tensor, state: torch.Tensor, device: torch.device) -> None:
+        try:
+            with torch.inference_mode(False):
+                self.state, self.weight = state.to(device), weight.to(device)
+        except torch.OutOfMemoryError as error:
+            raise StorageError(
+                f'Table {self.shape.name!r} does not fit on {device}. Use placement="host".'
+            ) from error
 
     def whole(self) -> tuple[torch.Tensor, torch.Tensor]:
         self.open()

@@ -40,6 +40,8 @@ _MADV_COLLAPSE = 25
 class _Lookup:
     """Takes the place of `forward` in one of TorchRec's fused kernels."""
 
+    learns = True
+
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._operator = kernel, kernel.emb_module
         self._stores: list[Store] = []

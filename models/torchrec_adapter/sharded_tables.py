@@ -54,7 +54,7 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
     ) -> None:
         super().__init__(whole.tables, whole.optimizer, seed=0)
         self._stores = {name: s for name, s in whole._stores.items() if owners[name] == env.rank}
-        self._param_group = whole._param_group
+        self._param_group, self.learns = whole._param_group, whole.learns
         self.input_dist_group = self.output_dist_group = env.process_group
         self._move(torch.empty(0, device=device).device)
         by_rank = [
@@ -74,11 +74,14 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
 
     def input_dist(self, ctx: CallState, features: Any) -> Any:
         places = self._places(features, self._keys)
-        if not isinstance(features, KeyedJaggedTensor):
-            parts = features.values(), features.weights_or_none(), features.lengths()
-            features = KeyedJaggedTensor(features.keys(), *parts)
-        if (weights := features.weights_or_none()) is not None and weights.requires_grad:
+        ids, weights = features.values(), features.weights_or_none()
+        if weights is not None and weights.requires_grad:
             raise ValueError("Per-id weights get no gradient across ranks. Detach them.")
+        if ids.is_floating_point() and ids.numel():
+            raise ValueError(f"Ids must be integers, not {ids.dtype}.")
+        # gloo ends the process if the ranks' types differ.
+        weights = None if weights is None else weights.float()
+        features = KeyedJaggedTensor(features.keys(), ids.long(), weights, features.lengths().int())
         if len(self._keys_by_rank) > 1:
             check_before_sending(features, self._shapes)
         if features.keys() != self._keys:
@@ -95,7 +98,7 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
     def compute(self, ctx: CallState, dist_input: Any) -> torch.Tensor:
         if not self._mine:  # it still takes part in the exchange, and in its backward
             rows = sum(ctx.sharding_contexts[0].batch_size_per_rank)
-            return torch.empty(rows, 0, device=self._device, requires_grad=True)
+            return torch.empty(rows, 0, device=self._device, requires_grad=self.learns)
         pooled = self._pool(ctx, dist_input[0])
         if pooled.keys() == self._mine:
             return pooled.values()

@@ -175,6 +175,7 @@ def bags(keys, values, lengths):
         (bags("xy", [-1, 2], [1, 1]), IndexError, "'x' has the id -1, but table 'a'"),
         (bags("xy", [1, 2], [1, 2]), ValueError, "add up to the 2 ids"),
         (bags("xy", [1, 2], [3, -1]), ValueError, "must be 0 or more"),
+        (bags("xyz", [1], [2**63 - 1, 2**63 - 1, 3]), ValueError, "add up"),
         (bags("xy", [1.0, 2.0], [1, 1]), ValueError, "tensor of integers"),
         (bags("xz", [1, 2], [1, 1]), ValueError, "lacks the feature 'y'"),
         (bags("xyx", [1, 2, 3], [1, 1, 1]), ValueError, "a key twice"),
@@ -234,3 +235,23 @@ def test_held_updates_are_not_lost_silently():
     assert held.norm() == 2
     with pytest.raises(ValueError, match="no EmbeddingTables"):
         HeldUpdates(torch.nn.Linear(1, 1))
+
+
+def test_a_norm_that_is_not_finite_cannot_be_clipped():
+    module = EmbeddingTables([Table("x", 9, 4)])
+    held = HeldUpdates(module)
+    with pytest.raises(FloatingPointError, match="drop"), held:
+        (module(bags("x", [1], [1])).values() / 0).sum().backward()
+        held.clip(1.0)
+    assert held.norm() == 0
+
+
+def test_frozen_tables_and_a_second_backward():
+    module, ids = EmbeddingTables([Table("x", 9, 4)]), bags("x", [1], [1])
+    assert not module.requires_grad_(False)(ids).values().requires_grad
+    loss = module.requires_grad_()(ids).values().sum()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        loss.backward()
+    assert module.state_dict()["x.steps"] == 2

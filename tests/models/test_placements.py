@@ -168,6 +168,28 @@ def test_evaluation_and_loading_in_mid_epoch(placement, tmp_path):
     assert_identical(run(placed(placement, tmp_path, 60), with_prefetch), expected)
 
 
+def test_the_state_of_a_cached_table_is_of_one_step():
+    model, dense = build(placed("cached", slots=30))
+    state = model.embeddings.state_dict()
+    before = snapshot(state)
+    plain_loop(model, dense, make_batches())
+    assert_identical(dict(state), before)
+
+
+def test_a_kept_loss_does_not_keep_the_files_locked(tmp_path):
+    model, _ = build(placed("disk", tmp_path))
+    loss = model(make_batches(1)[0])[0]
+    loss.backward()
+    del model, _
+    assert EmbeddingTables(placed("disk", tmp_path)).state_dict()["a.steps"] == 1
+
+
+def test_a_cache_larger_than_memory_is_refused(tmp_path):
+    table = Table("a", 10**10, 256, placement="disk", cache_bytes=2**50, path=tmp_path)
+    with pytest.raises(StorageError, match="Lower its cache_bytes"):
+        EmbeddingTables([table]).open()
+
+
 def test_closing_with_batches_in_flight(tmp_path):
     model, dense = build(placed(("disk", "cached", "disk"), tmp_path, 60))
     with PIPELINES["prefetch"](model, dense, "cpu", prefetch_batches=2) as pipeline:

@@ -113,3 +113,14 @@ def _bad_id():
 
 def test_a_bad_id_raises_where_it_was_loaded(ranks):
     ranks.run(_bad_id)
+
+
+def _mixed_types():
+    model, _ = sharded(placed("device"))
+    values = torch.arange(4, dtype=torch.int32) if dist.get_rank() else torch.tensor([])
+    ids = KeyedIds(["a", "b1", "b2", "c"], values, lengths=torch.full((4,), len(values) // 4))
+    return bool(model.module.embeddings(ids).values().any())
+
+
+def test_ranks_may_differ_in_their_id_types(ranks):
+    assert ranks.run(_mixed_types) == [False] + [True] * (ranks.size - 1)

@@ -106,3 +106,8 @@ def test_mistakes_name_their_fix():
         pipeline = PIPELINES["base"](model, optimizer, "cpu", lambda batch, r=result: r)
         with pytest.raises(PipelineError, match=message), pipeline:
             drain(pipeline, toy.make_batches())
+
+
+def test_only_a_concurrent_prefetch_goes_several_batches_ahead():
+    with pytest.raises(ValueError, match="table can prefetch only the next batch"):
+        drain(PIPELINES["prefetch"](*toy.build(), "cpu", prefetch_batches=2), toy.make_batches())

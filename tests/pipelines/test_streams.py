@@ -12,7 +12,7 @@ from embedline.pipelines import schedules
 from embedline.pipelines.lanes import Lane, Ticket
 from embedline.pipelines.schedule import Schedule
 from embedline.pipelines.streams import Streams, pin
-from tests.support import toy
+from tests.support import tables, toy
 from tests.support.fake_cuda import FakeCuda
 from tests.support.loops import (
     PIPELINES,
@@ -178,3 +178,13 @@ def test_what_a_batch_leaves_on_the_host_is_not_recorded():
 def test_an_expanded_tensor_is_made_dense_before_it_is_pinned():
     with mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):
         assert pin([torch.ones(1).expand(4)])[0].stride() == (1,)
+
+
+def test_a_concurrent_prefetch_has_a_thread_and_a_stream():
+    with FakeCuda().installed() as cuda:
+        build = partial(tables.build, tables.placed("cached", slots=60))
+        explanation = check_against_reference(
+            "prefetch", build, tables.make_batches, prefetch_batches=2
+        )
+    assert cuda.violations == []
+    assert explanation.lanes["prefetch"] == "thread and stream"
