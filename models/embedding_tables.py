@@ -1,7 +1,8 @@
 """Our own tables: a module that follows the pipelines' protocol and needs no TorchRec."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from .kernels.bags import Feature, Shape, pooled_bags
 from .keyed import KeyedEmbeddings
 from .storage.cache import CacheStats, RowCache
 from .storage.disk import DiskFile
-from .storage.store import CPU, MemoryStore
-from .table_group import HeldGradients, Request, pooled_lookup
+from .storage.store import CPU, MemoryStore, Store
+from .table_group import Owner, Request, pooled_lookup
 from .table_optimizer import TableOptimizer
+from .table_updates import TableUpdates
 from .tables import Table, check_names
 
 
@@ -35,7 +37,7 @@ class _Later:
     wait: Callable[[], Any]
 
 
-class EmbeddingTables(nn.Module):
+class EmbeddingTables(nn.Module, Owner):
     """Pooled lookups in tables that backward updates, each with its own placement.
 
     It takes a `KeyedJaggedTensor` or `KeyedIds`, with its keys in any order, and returns float32
@@ -45,6 +47,7 @@ class EmbeddingTables(nn.Module):
     input_dist_group: Any = None
     output_dist_group: Any = None
     concurrent_prefetch = True
+    _is_left_out = False
 
     def __init__(
         self,
@@ -59,9 +62,7 @@ class EmbeddingTables(nn.Module):
             raise TypeError(f"optimizer must be a TableOptimizer(name, lr), not {optimizer!r}.")
         seed = int(torch.randint(2**62, (), device=CPU)) if seed is None else seed
         self.tables, self.optimizer = tuple(tables), optimizer
-        self.held: HeldGradients | None = None
         self._stores = {table.name: _make_store(table, optimizer, seed) for table in tables}
-        self.learns = True
         self._device = CPU
         self._param_group: tuple[torch.optim.Optimizer, int] | None = None
 
@@ -86,6 +87,18 @@ class EmbeddingTables(nn.Module):
             return self.optimizer
         optimizer, index = self._param_group
         return replace(self.optimizer, lr=float(optimizer.param_groups[index]["lr"]))
+
+    def _local_stores(self) -> list[Store]:
+        return list(self._stores.values())
+
+    def _rate_groups(self) -> list[dict[str, Any] | None]:
+        if self._param_group is None:
+            return [None] if self.learns else []
+        optimizer, index = self._param_group
+        return [optimizer.param_groups[index]]
+
+    def _table_updates(self) -> TableUpdates:
+        return TableUpdates([self])
 
     def forward(self, features: Any) -> Any:
         ctx = self.create_context()
@@ -187,8 +200,17 @@ class EmbeddingTables(nn.Module):
                 store.move(device)
         self._device = device
 
+    @contextlib.contextmanager
+    def _left_out_of_state_dict(self) -> Iterator[None]:
+        """A checkpoint saves the tables by itself, since they may not fit in memory."""
+        self._is_left_out = True
+        try:
+            yield
+        finally:
+            self._is_left_out = False
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for name, store in self._stores.items():
+        for name, store in () if self._is_left_out else self._stores.items():
             weight, state = store.whole()
             values = weight, state, torch.tensor(store.steps)
             destination.update(zip(_keys(prefix, name), values, strict=True))
@@ -197,6 +219,8 @@ class EmbeddingTables(nn.Module):
         self, state_dict: Any, prefix: str, local_metadata: Any, strict: bool,
         missing_keys: list[str], unexpected_keys: list[str], error_msgs: list[str],
     ) -> None:  # fmt: skip
+        if self._is_left_out:
+            return
         # Other ranks' tables are expected too, so that a whole model's state loads on each rank.
         known = {key for table in self.tables for key in _keys(prefix, table.name)}
         unexpected_keys += [k for k in state_dict if k.startswith(prefix) and k not in known]

@@ -1,6 +1,7 @@
 """Tables that are looked up in one call and updated in its backward."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -75,15 +76,28 @@ class Request:
             spread(lease.slots, runs.first[table], runs.ends[runs.of(table)], runs.positions, slots)
         return slots
 
-    def update(self, scales: np.ndarray, grad: torch.Tensor, optimizer: TableOptimizer) -> None:
-        runs, leases, stores = self.runs(), self.acquire(), self.stores
+    def runs_without(self, frozen: Collection[str]) -> Runs:
+        if not frozen:
+            return self.runs()
+        learns = [store.shape.name not in frozen for store in self.stores]
+        return replace(self.runs(), counts=self.runs().counts * learns)
+
+    def update(
+        self,
+        scales: np.ndarray,
+        grad: torch.Tensor,
+        optimizer: TableOptimizer,
+        frozen: Collection[str] = (),
+    ) -> None:
+        runs, stores = self.runs_without(frozen), self.stores
+        leases = {t: x for t, x in self.acquire().items() if stores[t].shape.name not in frozen}
         slots = runs.rows.copy() if leases else runs.rows
         for table, lease in leases.items():
             slots[runs.of(table)] = lease.slots
         for store in stores:
-            store.steps += 1
+            store.steps += store.shape.name not in frozen
         weights, states = [s.weight for s in stores], [s.state for s in stores]
-        steps = [store.steps for store in stores]
+        steps = [max(1, store.steps) for store in stores]
         try:
             _kernels(grad.device).update(
                 runs, slots, scales, grad, weights, states, optimizer, steps
@@ -104,10 +118,14 @@ class HeldGradients:
     def __init__(self) -> None:
         self.tables: dict[Store, tuple[np.ndarray, torch.Tensor]] = {}
 
-    def add(self, request: Request, scales: np.ndarray, grad: torch.Tensor) -> None:
-        runs, kernels = request.runs(), _kernels(grad.device)
+    def add(
+        self, request: Request, scales: np.ndarray, grad: torch.Tensor, frozen: Collection[str]
+    ) -> None:
+        runs, kernels = request.runs_without(frozen), _kernels(grad.device)
         sums = kernels.row_gradients(runs, scales, grad, [s.shape.dim for s in request.stores])
         for table, (store, total) in enumerate(zip(request.stores, sums, strict=True)):
+            if store.shape.name in frozen:
+                continue
             rows = runs.rows[runs.of(table)].copy()
             if store in self.tables:
                 earlier_rows, earlier = self.tables[store]
@@ -120,11 +138,27 @@ class HeldGradients:
         return [(_request_for_rows(s, rows), total) for s, (rows, total) in self.tables.items()]
 
 
-def pooled_lookup(
-    request: Request,
-    id_weights: torch.Tensor | None,
-    owner: Any,
-) -> torch.Tensor:
+class Owner:
+    """Whose tables a lookup reads: what tells its backward how to update them."""
+
+    learns = True
+    training: bool
+    held: HeldGradients | None = None
+    _frozen: Collection[str] = ()
+    _late_optimizer: TableOptimizer | None = None
+    """Takes the place of the one that the lookup captured."""
+
+    def current_optimizer(self) -> TableOptimizer:
+        raise NotImplementedError
+
+    def _local_stores(self) -> Sequence[Store]:
+        raise NotImplementedError
+
+    def _rate_groups(self) -> list[dict[str, Any] | None]:
+        return []
+
+
+def pooled_lookup(request: Request, id_weights: torch.Tensor | None, owner: Owner) -> torch.Tensor:
     """Look a request up. Backward updates the tables with `owner.current_optimizer()` as it is
     now, or adds the gradient to `owner.held` if that is set then."""
     anchor = torch.empty(0, requires_grad=owner.learns, device=request.stores[0].device)
@@ -158,17 +192,18 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if ctx.request is None:
             raise RuntimeError("A second backward through a lookup needs retain_graph=True.")
-        request, grad, weights_grad = ctx.request, grad.float().contiguous(), None
+        request, owner = ctx.request, ctx.owner
+        grad, weights_grad = grad.float().contiguous(), None
         if ctx.needs_input_grad[1]:
             slots, weights = request.slots_by_id(), [store.weight for store in request.stores]
             dots = _kernels(grad.device).scale_gradients(request.bags, slots, weights, grad)
             weights_grad = torch.from_numpy(request.bags.scales(dots)).to(ctx.weights_like)
         if not ctx.needs_input_grad[0]:  # the tables are frozen
             request.release()
-        elif ctx.owner.held is None:
-            request.update(ctx.scales, grad, ctx.optimizer)
+        elif owner.held is None:
+            request.update(ctx.scales, grad, owner._late_optimizer or ctx.optimizer, owner._frozen)
         else:
-            ctx.owner.held.add(request, ctx.scales, grad)
+            owner.held.add(request, ctx.scales, grad, owner._frozen)
             request.release()
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.request = ctx.owner = ctx.scales = None  # a loss that is kept must not hold them

@@ -36,6 +36,14 @@ class TrainPipelineContext:
     losses: Any = None
     output: Any = None
 
+    is_padding: bool = field(default=False, init=False)
+    """This rank has run out, and runs another's batch with no weight so that the others can."""
+    _position: Any = field(default=None, init=False)
+    _was_kept: bool = field(default=False, init=False)
+    _failure: BaseException | None = field(default=None, init=False)
+    _is_next: bool = field(default=False, init=False)
+    """Whether the stage being bound is for the batch of the present step."""
+
     def _release(self, name: str) -> None:
         is_table = self.__dataclass_fields__[name].default is not None
         setattr(self, name, {} if is_table else None)

@@ -1,5 +1,6 @@
 """Forward wrappers: they hand the model what was computed ahead, if that is what it asks for."""
 
+import contextlib
 import logging
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from . import ranks, results
 from .arguments import BatchIndex, Stamp
 from .context import CallKey, TrainPipelineContext
+from .inputs import Arguments, Contents
 from .lanes import on_worker_thread
 from .modes import Modes
 from .patches import Intercept, MethodPatch
@@ -16,7 +18,7 @@ from .protocol import PipelineError
 from .schedule import EMBEDDINGS, PREFETCH
 from .sites import Site
 from .step import Step
-from .watching import Arguments, watch
+from .watching import WRONG_INPUT, watch
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -26,7 +28,7 @@ logger = logging.getLogger("embedline.pipelines")
 
 class Sent(NamedTuple):
     training: bool
-    arguments: Stamp
+    arguments: Stamp | Contents
 
 
 class LookedUp(NamedTuple):
@@ -43,16 +45,27 @@ class ForwardPass:
     context: TrainPipelineContext
 
     def __enter__(self) -> None:
-        runtime = self.step.runtime
+        runtime, batch = self.step.runtime, self.context.batch
+        self._hooks = contextlib.ExitStack()
+        for site in runtime.unwrapped:
+            self._hooks.enter_context(site.module.register_forward_pre_hook(
+                lambda _, *arguments, site=site: site.check_keys(arguments), with_kwargs=True
+            ))  # fmt: skip
         if runtime.sites:
-            is_watching = self.step.first or self.step.plan.newcomers
-            self.batch = BatchIndex(self.context.batch) if is_watching else None
+            plan = self.step.plan
+            self.batch = BatchIndex(batch) if self.step.first or plan.newcomers else None
+            self.named = {
+                key: Contents(named.take(batch))
+                for key, named in runtime.inputs.items()
+                if key not in plan.calls and (self.step.first or key in plan.newcomers)
+            }
             self.occurrences: Counter[str] = Counter()
             runtime.forward_pass = self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         runtime = self.step.runtime
         runtime.forward_pass = None
+        self._hooks.close()
         self.step.plan.watched |= failure is None
         for name, _ in self.context.prefetched:  # calls that this forward skipped
             runtime.forget_prefetches(runtime.sites[name])
@@ -76,6 +89,7 @@ class PipelinedForward(MethodPatch):
                 f"{site.name} was called on one of the pipeline's threads, where it would race "
                 "with the training step. If the loader runs the model, pass loader_thread=False."
             )
+        site.check_keys(arguments)
         if current is None:
             if self._runtime.in_backward and not site.is_recomputed:
                 site.is_recomputed = True
@@ -86,13 +100,15 @@ class PipelinedForward(MethodPatch):
         step, context = current.step, current.context
         key = site.name, current.occurrences[site.name]
         current.occurrences[site.name] += 1
-        if key not in step.plan.calls:
-            return self._watch(current, key, arguments)
-        if self._was_sent(step, context, key, arguments) and self._is_usable(step, context, key):
+        is_known = key in step.plan.calls
+        was_sent = is_known and self._was_sent(step, context, key, arguments)
+        if was_sent and self._is_usable(step, context, key):
             return self._hand_over(step, context, key)
         for table in (context.module_contexts, context.dist_inputs, context.embeddings):
             table.pop(key, None)
         context.prefetched.pop(key, None)
+        if not is_known:
+            return self._watch(current, key, arguments)
         with self._runtime.exclusive(site):
             return self._run_eagerly(step, arguments)
 
@@ -104,9 +120,12 @@ class PipelinedForward(MethodPatch):
                 return self._run_eagerly(step, arguments)
             step.plan.newcomers.discard(key)
             call, result = watch(
-                step, current.batch, self._site, key[1], arguments,
+                step, current.batch, current.named.get(key), self._site, key[1], arguments,
                 lambda: self._run_eagerly(step, arguments),
             )  # fmt: skip
+        if WRONG_INPUT in call.why_ids_stay:
+            step.plan.newcomers.add(key)
+            raise PipelineError(f"{call} cannot be sent ahead: {call.why_ids_stay}. Correct it.")
         step.plan.calls[key] = call
         if call.sources is not None:
             self._runtime.share(self._site)
@@ -134,7 +153,7 @@ class PipelinedForward(MethodPatch):
             raise PipelineError(
                 f"In batch {context.index}, {call} was not given the ({call.sources}) that the "
                 "pipeline had sent ahead: forward changed it or chose another input. One rank "
-                "cannot repeat the exchange alone. Prepare the input in the loader, or pass "
+                "cannot repeat the exchange alone. Prepare the input in transform=, or pass "
                 "dynamic=True to let the ranks vote on each call."
             )
         if not matches:

@@ -113,6 +113,11 @@ class Lane:
         if self._streams and self._stream:
             self._stream.wait_stream(self._streams.current())
 
+    def give_up(self, error: BaseException) -> None:
+        """Release whoever waits for a job that is not done."""
+        for ticket in self._unfinished.copy():
+            ticket.finish(error)
+
     def stop(self, grace: float | None) -> bool:
         """End the thread, and return whether it has ended.
 
@@ -123,8 +128,7 @@ class Lane:
             return True
         self._jobs.put(None)
         self._worker.join(grace)
-        for ticket in self._unfinished.copy():
-            ticket.finish(PipelineError("The pipeline was closed before this stage ran."))
+        self.give_up(PipelineError("The pipeline was closed before this stage ran."))
         self._worker.given_up = self._worker.is_alive()
         if self._worker.given_up and is_exiting():
             _interrupt_stragglers()

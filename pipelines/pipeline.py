@@ -1,22 +1,33 @@
 """The interface that all pipelines share."""
 
+import contextlib
+import logging
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import nn
 
+from . import inputs, saved_state
 from .context import TrainPipelineContext
 from .explain import Explanation, explain
+from .failures import describe, is_broken_link, is_on_every_rank
 from .forwards import PipelinedForward
 from .interpreter import Interpreter
 from .modes import Modes
+from .options import Options
+from .peers import widest_group
 from .plan import Plan
 from .protocol import PipelineError
 from .runtime import Runtime
 from .schedule import Schedule
-from .step import Options, Step
+from .sites import find_sites
+from .step import Step
+from .tally import Status, Tally
+from .updater import Updater
+
+logger = logging.getLogger("embedline.pipelines")
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -32,19 +43,22 @@ _TORCHREC_HOOKS = frozenset({
 
 
 class TrainPipeline(Generic[In, Out]):
-    """The base of the four pipelines, for type annotations and `isinstance`.
+    """The base of all pipelines, for type annotations and `isinstance`.
 
     One thread drives a pipeline. With several ranks, every rank makes the same calls.
     """
 
     _forward_type: ClassVar[type[PipelinedForward] | None] = None
+    _is_stale: ClassVar[bool] = False
+    _trains: ClassVar[bool] = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if hooks := sorted(_TORCHREC_HOOKS & vars(cls).keys()):
             raise TypeError(
                 f"{cls.__name__} overrides TorchRec's {', '.join(hooks)}, which Embedline would "
-                "never call. Move that code into the iterator, custom_model_fwd or the optimizer."
+                "never call. docs/migration.md has the equivalent of each, such as transform=, "
+                "custom_model_fwd, grad_scaler= or clip_norm=."
             )
 
     def __init__(
@@ -67,17 +81,23 @@ class TrainPipeline(Generic[In, Out]):
         self._custom_model_fwd = custom_model_fwd
         self._options = options
         self._plans = {True: Plan(), False: Plan()}
-        self._steps = 0
+        self._tally = Tally()
+        self._updater = Updater(model, optimizer, options)
+        if options.inputs:
+            inputs.resolve(options.inputs, find_sites(model))  # refuses a wrong name now
         self._runtime: Runtime | None = None
         self._interpreter: Interpreter | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
         self._refusal = ""
+        self._is_broken = False
+        """No `reset()` lifts the refusal."""
         self._closed = False
 
     def progress(self, dataloader_iter: Iterator[In]) -> Out:
         """Run the iterator's next batch and return the model's output.
 
         It updates the model if `model.training`. At the end of the data it raises StopIteration.
+        With `uneven="pad"`, a rank that has run out of training batches gets None.
         """
         if not hasattr(dataloader_iter, "__next__"):
             raise TypeError(
@@ -87,33 +107,90 @@ class TrainPipeline(Generic[In, Out]):
         if self._refusal and not self._closed:
             raise PipelineError(self._refusal)
         runtime, interpreter = self._start()
-        training = self._model.training and self._optimizer is not None
+        training = self._trains and self._model.training and self._optimizer is not None
+        with self._watched(runtime, training):
+            while True:
+                output, is_padding = self._run_batch(
+                    runtime, interpreter, dataloader_iter, training
+                )
+                # In an evaluation, a rank that has run out stays here until the others have too.
+                if training or not is_padding:
+                    return None if is_padding else output  # type: ignore[return-value]
+
+    def _run_batch(
+        self, runtime: Runtime, interpreter: Interpreter, iterator: Iterator[In], training: bool
+    ) -> tuple[Out, bool]:
+        if runtime.peers and runtime.peers.take_part(training):
+            runtime.peers.calls += 1
+        if training:
+            self._updater.prepare(runtime, self._is_stale)
+        feed = interpreter.feeds.select(iterator, training)
+        runtime.source = weakref.ref(feed.source)
         step = Step(
             runtime=runtime,
-            source=interpreter.select(dataloader_iter, training),
+            source=feed.source,
             plan=self._plans[training],
             modes=Modes.current(self._device.type),
             training=training,
-            number=self._steps,
-            stale=training and self._looks_up_ahead(),
+            number=self._tally.batches,
+            ahead=training and self._looks_up_ahead(),
             forward=self._custom_model_fwd or self._model,
             optimizer=self._optimizer,
+            updater=self._updater,
             update=self._update,
             first=not self._plans[training].watched,
         )
+        result = interpreter.run(step, feed)
+        self._tally.batches += training
+        return result
+
+    @contextlib.contextmanager
+    def _watched(self, runtime: Runtime, training: bool = True) -> Iterator[None]:
+        """Round a call that may wait for other ranks: bound its time, and explain its failure."""
+        watchdog = runtime.watchdog
         try:
-            output: Out = interpreter.run(step)
-        except StopIteration:
-            raise
-        except BaseException as error:
-            if runtime.has_peers:
-                self._refusal = (
-                    f"An earlier step failed with {error!r}, so this rank may be out of step with "
-                    "the others. If it failed on every rank, call reset() on every rank."
+            with watchdog.watching() if watchdog else contextlib.nullcontext():
+                yield
+            if watchdog and watchdog.has_fired:
+                raise PipelineError(
+                    f"The step took over timeout={self._options.timeout:g} seconds."
                 )
+        except BaseException as error:
+            if watchdog and watchdog.has_fired:
+                self._refuse_for_good(error)
+            elif isinstance(error, StopIteration) or is_on_every_rank(error):
+                raise
+            if (cause := self._after_failure(runtime, training, error)) is not error:
+                raise cause from cause.__cause__ or error
             raise
-        self._steps += training
-        return output
+
+    def _after_failure(
+        self, runtime: Runtime, training: bool, error: BaseException
+    ) -> BaseException:
+        peers, failures = runtime.peers, runtime.failures
+        if not (peers and failures and peers.take_part(training)):
+            return error
+        peers.failures += 1
+        if is_broken_link(error) or failures.is_cut_off:
+            is_late = runtime.watchdog and runtime.watchdog.has_fired
+            symptom = f"No progress in timeout={self._options.timeout} seconds" if is_late else ""
+            cause = failures.explain(symptom or "This rank has lost contact with the others")
+            self._refuse_for_good(cause)
+            return cause if isinstance(error, Exception) else error
+        if not failures.settle(f"call {peers.calls}, job {peers.jobs}", error):
+            self._refuse_for_good(error)
+            return error
+        self._updater.drop_window(None, "a step failed")
+        if runtime.sites:
+            self._refusal = (
+                f"An earlier step failed on all ranks with {error!r}. To drop the batches in "
+                "flight and go on, call reset() on every rank."
+            )
+        return error
+
+    def _refuse_for_good(self, cause: BaseException) -> None:
+        self._is_broken = True
+        self._refusal = f"The pipeline cannot go on after this failure: {describe(cause)}"
 
     def attach(self, model: nn.Module | None = None, sparse_dist: bool = True) -> None:
         """Take the model over again after `detach()`. `progress` does so by itself.
@@ -125,7 +202,7 @@ class TrainPipeline(Generic[In, Out]):
         self._model = previous if model is None else model
         try:
             self._start()
-        except PipelineError:
+        except (PipelineError, ValueError):
             self._model = previous
             raise
 
@@ -137,18 +214,69 @@ class TrainPipeline(Generic[In, Out]):
         return self._model
 
     def reset(self) -> None:
-        """Drop the batches in flight, and count steps from 0 again."""
-        if self._runtime and self._interpreter:
-            self._runtime.join(*self._runtime.lanes)
-            self._runtime.forget_prefetches()
-            self._interpreter.forget()
-            self._runtime.check_updates()
-        self._steps, self._refusal = 0, ""
+        """Drop the batches in flight and gradients not yet applied, and count batches from 0."""
+        if self._is_broken:
+            raise PipelineError(self._refusal)
+        self._restart(Tally(epochs=self._tally.epochs))
+        self._updater.drop_window(self._runtime, "reset() was called")
+
+    def _restart(self, tally: Tally) -> None:
+        runtime = self._runtime if self._interpreter else None
+        if runtime:
+            with self._watched(runtime):
+                runtime.join(*runtime.lanes)
+            runtime.forget_prefetches()
+            self._interpreter = Interpreter(runtime, tally)
+        self._tally, self._refusal = tally, ""
+        if runtime:
+            runtime.check_updates()
 
     def synchronize(self) -> None:
         """Wait until the tables hold the update of every batch that `progress` has returned."""
+        if self._is_broken:
+            raise PipelineError(self._refusal)
         if self._runtime:
-            self._runtime.synchronize()
+            with self._watched(self._runtime) if self._interpreter else contextlib.nullcontext():
+                self._runtime.synchronize()
+
+    def status(self) -> Status:
+        """Say how far training has come."""
+        tally, updater = self._tally, self._updater
+        position = 0 if tally.epoch_end else tally.position.batches
+        counts = tally.batches, updater.steps, updater.skipped
+        return Status(tally.epochs, position, *counts, updater.grad_norm, tally.leftover)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return this rank's position, random state and schedules. Every rank must call it.
+
+        The position is that after the last batch that was run, whatever has been fetched since.
+        """
+        self.synchronize()
+        self._start_afresh()
+        parts = self._tally, self._updater, self._options, self._stashed()
+        return saved_state.pack(*parts, *self._place())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, position: bool = True) -> None:
+        """Go on from a `state_dict()`. Batches in flight are dropped.
+
+        The next training iterator is brought to the saved position, unless `position` is False.
+        """
+        own, (_, size) = self._check_state(state_dict), self._place()
+        self._restart(Tally())
+        self._restart(
+            saved_state.restore(state_dict, own, self._updater, self._options, size, position)
+        )
+        self._plans[True] = Plan()
+        self._restore_stash(own["stash"] if state_dict["ranks"] == size else None)
+
+    def _check_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        if self._is_broken:
+            raise PipelineError(self._refusal)
+        return saved_state.read(state_dict, self._options, *self._place())
+
+    def _place(self) -> tuple[int, int]:
+        group = widest_group(self._model)
+        return (group.rank(), group.size()) if group else (0, 1)
 
     def explain(self) -> Explanation:
         """List each sharded call seen so far, whether it is pipelined, and why not."""
@@ -157,11 +285,17 @@ class TrainPipeline(Generic[In, Out]):
     @property
     def contexts(self) -> tuple[TrainPipelineContext, ...]:
         """The current iterator's batches in flight, the next to run first."""
-        feed = self._interpreter and self._interpreter.feed
+        feed = self._interpreter and self._interpreter.feeds.current
         return tuple(f.context for f in feed.window if not f.context.past_end) if feed else ()
 
     def close(self) -> None:
         """Finish the last update, restore the model and end the threads. Batches in flight go."""
+        if not self._closed and not self._refusal and (batches := self._updater.window.batches):
+            logger.warning(
+                "The gradients of the last %d batches were not applied: accumulate=%d needs more "
+                "batches, or the end of the iterator.",
+                *(batches, self._options.accumulate),
+            )
         self._closed = True
         # After a failure the other ranks may never come, so the wait for them is bounded.
         self._stop(finish_updates=not self._refusal)
@@ -169,27 +303,32 @@ class TrainPipeline(Generic[In, Out]):
     def __enter__(self: _Self) -> _Self:
         return self
 
-    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
-        if failure and self._runtime and self._runtime.has_peers:
-            self._stop(finish_updates=failure is StopIteration)
+    def __exit__(self, kind: object, failure: BaseException | None, *details: object) -> None:
+        failures = self._runtime and self._interpreter and self._runtime.failures
+        if failure and failures and not isinstance(failure, StopIteration):
+            if not self._refusal and not is_on_every_rank(failure):
+                failures.announce(describe(failure))
+            self._stop(finish_updates=False)
         self.close()
 
     def _start(self) -> tuple[Runtime, Interpreter]:
         if self._closed:
             raise PipelineError("The pipeline is closed. Make a new one.")
         if self._runtime and self._interpreter and self._runtime.model() is not self._model:
-            if self._interpreter.has_batches():
+            if self._interpreter.feeds.has_batches():
                 raise PipelineError(
                     "Batches in flight were prepared for the previous model. Run them until "
                     "StopIteration, or drop them with reset(), before you attach another model."
                 )
             self._stop(finish_updates=True)
             self._runtime, self._plans = None, {True: Plan(), False: Plan()}
+        if not self._updater.serves(self._model):
+            self._updater = Updater(self._model, self._optimizer, self._options)
         if self._runtime is None or self._interpreter is None:
             self._runtime = Runtime(
                 self._model, self._schedule(), self._forward_type, self._options
             )
-            self._interpreter = Interpreter(self._runtime)
+            self._interpreter = Interpreter(self._runtime, self._tally)
             self._finalizer = weakref.finalize(self, self._runtime.close)
         self._runtime.attach(self._optimizer)
         return self._runtime, self._interpreter
@@ -200,7 +339,7 @@ class TrainPipeline(Generic[In, Out]):
             self._runtime.close(finish_updates)
 
     def _schedule(self) -> Schedule:
-        raise NotImplementedError("Use one of the four pipelines.")
+        raise NotImplementedError("Use one of the pipelines, such as TrainPipelineSparseDist.")
 
     def _looks_up_ahead(self) -> bool:
         return False
@@ -208,3 +347,12 @@ class TrainPipeline(Generic[In, Out]):
     def _update(self) -> None:
         assert self._optimizer is not None
         self._optimizer.step()
+
+    def _start_afresh(self) -> None:
+        """Drop what a run that resumes from here could not have."""
+
+    def _stashed(self) -> Any:
+        return None
+
+    def _restore_stash(self, saved: Any) -> None:
+        pass

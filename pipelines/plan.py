@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from .arguments import Sources
 from .context import CallKey
+from .inputs import NamedInput
 from .modes import Modes
 from .sites import Site
 
@@ -15,7 +16,7 @@ class Call:
 
     site: Site
     occurrence: int
-    sources: Sources | None
+    sources: Sources | NamedInput | None
     """None if the call cannot be pipelined."""
     why_ids_stay: str
     why_lookup_stays: str
@@ -33,13 +34,13 @@ class Call:
 class Plan:
     """The calls seen so far in training, or in evaluation. Only the caller's thread uses it."""
 
-    def __init__(self) -> None:
+    def __init__(self, fallbacks: Counter[CallKey] | None = None) -> None:
         self.calls: dict[CallKey, Call] = {}
         self.watched = False
         """Whether a forward has run, so that there can be anything to send ahead."""
         self.newcomers: set[CallKey] = set()
         """Calls that came in a later forward, and are watched when they come again."""
-        self.fallbacks: Counter[CallKey] = Counter()
+        self.fallbacks: Counter[CallKey] = fallbacks or Counter()
 
     def pipelined(self) -> list[Call]:
         """Return the calls whose ids go ahead, in an order that all ranks share."""

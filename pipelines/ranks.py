@@ -1,18 +1,57 @@
 """The few collectives that the engine issues itself."""
 
 import contextlib
+import datetime
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+_UNUSED_TAG = 0x656D62
+_stands_for: "weakref.WeakKeyDictionary[Any, dist.ProcessGroup]" = weakref.WeakKeyDictionary()
+
+
+def timeout(group: dist.ProcessGroup, device: torch.device) -> datetime.timedelta:
+    backend: Any = group._get_backend(device)
+    limit: datetime.timedelta = getattr(
+        getattr(backend, "options", None), "_timeout", dist.default_pg_timeout
+    )
+    return limit
+
 
 def new_lane_group(like: dist.ProcessGroup) -> dist.ProcessGroup:
     """Make a gloo group of all ranks for one thread: a group pairs collectives by their order."""
-    backend: Any = like._get_backend(torch.device("cpu"))
-    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=backend.options._timeout)
+    limit = timeout(like, torch.device("cpu"))
+    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=limit)
+    _stands_for[group] = like
     return group
+
+
+def own_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """Return a module's own group, even if it was read while a lane had put in another."""
+    return group and _stands_for.get(group, group)
+
+
+def abort(group: Any) -> None:
+    """Close a group's connections, which fails its collectives here and on the other ranks."""
+    if not (isinstance(group, dist.ProcessGroupGloo) or "gloo" in _backends(group)):
+        group.abort()
+        return
+    # gloo's abort() does nothing, but a receive that times out closes all connections. One from a
+    # rank that is gone fails before that, so each is tried.
+    for peer in set(range(group.size())) - {group.rank()}:
+        try:
+            request = group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG)
+            request.wait(datetime.timedelta(milliseconds=1))
+        except RuntimeError as error:
+            if "Timed out" in str(error):
+                return
+
+
+def _backends(group: Any) -> list[str]:
+    return [group._get_backend(device).name() for device in group._device_types]
 
 
 def destroy_lane_group(group: dist.ProcessGroup) -> None:

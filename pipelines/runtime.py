@@ -4,24 +4,26 @@ import contextlib
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import ranks, streams
+from . import guards, inputs, loading, ranks, streams
 from . import torchrec_adapter as torchrec
+from .failures import Failures, is_broken_link
 from .forwards import ForwardPass, PipelinedForward, logger
-from .lanes import Lane, Ticket, is_exiting, on_worker_thread
-from .patches import Intercept, MethodPatch
+from .lanes import Job, Lane, Ticket, is_exiting, on_worker_thread
+from .options import Options
+from .patches import MethodPatch
+from .peers import Peers, groups_of
 from .protocol import PipelineError
-from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, Schedule
+from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, SPARSE_LANES, Schedule
 from .sites import Site, find_sites
-from .step import Options
+from .source import Source
+from .watchdog import Watchdog
 
-_SPARSE_LANES = (IDS, PREFETCH, EMBEDDINGS)
 _TABLE_LANES = (PREFETCH, EMBEDDINGS)
 # Seconds that a closing pipeline gives a lane. Other ranks may be waiting for its loader.
 _LOADER_GRACE, _SHARED_GRACE = 1.0, 10.0
@@ -40,7 +42,14 @@ class Runtime:
         self.model = weakref.ref(model)  # a model may hold its pipeline
         self.options = options
         self.streams = streams.streams_of(options.device)
-        self.sites = {site.name: site for site in find_sites(model)} if wrapper else {}
+        found = find_sites(model)
+        self.sites = {site.name: site for site in found} if wrapper else {}
+        self.unwrapped = (
+            [] if wrapper else [s for s in found if torchrec.is_torchrec_module(s.module)]
+        )
+        self.inputs = inputs.resolve(options.inputs, found)
+        self.on_detach: Callable[[], None] = lambda: None
+        self.source: weakref.ref[Source] | None = None
         self.attached = self.in_backward = False
         self.forward_pass: ForwardPass | None = None
         self.looked_up_ahead: set[Site] = set()
@@ -60,10 +69,22 @@ class Runtime:
         reasons = (site.why_no_threads() for site in self.sites.values())
         self.why_no_threads = "" if self.streams else next(filter(None, reasons), "")
         # On a device the caller issues every collective: NCCL needs one order for all groups.
-        threaded = [] if self.streams or self.why_no_threads else list(_SPARSE_LANES)
+        threaded = [] if self.streams or self.why_no_threads else list(SPARSE_LANES)
         if self.streams and not any(site.prefetch_must_wait for site in self.sites.values()):
             threaded = [PREFETCH]  # it reads files, and issues no collective
+        always, in_training = groups_of(model, found)
+        self.peers, self.failures = None, None
+        if options.transform:
+            schedule = schedule.then(loading.transform)
+        if always or in_training:
+            self.peers = Peers(always, in_training, options.device, options.timeout)
+            schedule = schedule.then(loading.agree)
         self.schedule = schedule.on_threads([name for name in threaded if name == IDS])
+        self.batches_in_flight = max(
+            schedule.writers["batch"].offset + (EMBEDDINGS in schedule.lanes),
+            2 if options.accumulate > 1 else 0,
+            0 if options.execute_all_batches else 3,
+        )
         self.lanes = {
             name: Lane(
                 name,
@@ -79,13 +100,42 @@ class Runtime:
             for name in (IDS, EMBEDDINGS)
             if self._group and name in threaded and name in self.lanes
         }
+        if self.peers:
+            self.failures = Failures(self.peers, self.groups.values)
+        self.watchdog = Watchdog(options.timeout, self._give_up) if options.timeout else None
         self._before_shutdown = None
         if EMBEDDINGS in self.groups:  # TorchRec's users destroy the groups and close nothing
-            self._before_shutdown = ranks.BeforeShutdown(self._await_updates)
+            self._before_shutdown = ranks.BeforeShutdown(self._give_updates_time)
 
-    def _await_updates(self) -> None:
+    def _give_updates_time(self) -> None:
         for update in self.updates:
             update.wait_on_host(_SHARED_GRACE)
+
+    def _give_up(self) -> None:
+        source = self.source and self.source()
+        stuck = ": the loader gave no batch" if source and source.is_loading else ""
+        error = PipelineError(f"No progress in timeout={self.options.timeout:g} seconds{stuck}.")
+        if self.failures:
+            if stuck:
+                self.failures.fail_alone(error)
+            self.failures.cut_off()
+        for lane in self.lanes.values():
+            lane.give_up(error)
+
+    def failing_together(self, job: Job) -> Job:
+        """Keep a lane from going on after a failure that the other ranks have not had."""
+        assert self.peers and self.failures
+        failures, point = self.failures, f"job {self.peers.jobs}"
+
+        def settled() -> None:
+            try:
+                job()
+            except Exception as error:
+                if not is_broken_link(error):
+                    failures.settle(point, error)
+                raise
+
+        return settled
 
     @contextlib.contextmanager
     def watching_the_loader(self) -> Iterator[None]:
@@ -99,10 +149,6 @@ class Runtime:
                 "caller's thread from now on. To overlap it, give it a group of its own."
             )
 
-    @property
-    def has_peers(self) -> bool:
-        return self._group is not None
-
     def attach(self, optimizer: torch.optim.Optimizer | None) -> None:
         if self.attached or self._wrapper is None:
             return
@@ -114,52 +160,17 @@ class Runtime:
                     f"A TorchRec pipeline is attached to {site.name}. Call its detach() first."
                 )
         self._patches = [self._wrapper(site, self) for site in self.sites.values()]
-        self._patches += [self._mode_guard(site) for site in self.sites.values()]
+        self._patches += [guards.mode_guard(self, site) for site in self.sites.values()]
         if any(name in self.lanes for name in _TABLE_LANES):
-            self._patches += self._state_guards(optimizer)
+            self._patches += guards.state_guards(self, optimizer)
         for patch in self._patches:
             patch.install()
         self.attached = True
 
-    def _mode_guard(self, site: Site) -> MethodPatch:
-        """A job that is under way must see the module in the mode that it was submitted in."""
-
-        def handler(train: Any, mode: bool = True) -> Any:
-            if mode != site.module.training and not on_worker_thread():
-                self.join(*_SPARSE_LANES)
-            return train(mode)
-
-        return Intercept(site.module, "train", handler)
-
-    def _state_guards(self, optimizer: torch.optim.Optimizer | None) -> Iterator[MethodPatch]:
-        """Make the usual ways to the tables wait for the update that is under way."""
-
-        def wait_first(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if not on_worker_thread():
-                self.synchronize()
-            return original(*args, **kwargs)
-
-        def outdate(site: Site) -> MethodPatch:
-            def handler(original: Any, *args: Any, **kwargs: Any) -> Any:
-                site.generation += 1
-                return wait_first(original, *args, **kwargs)
-
-            return Intercept(site.module, "_load_from_state_dict", handler)
-
-        optimizers = [optimizer, *torchrec.fused_optimizers(self.model())]
-        for site in self.sites.values():
-            optimizers += torchrec.fused_optimizers(site.module)
-            yield outdate(site)
-            for name in ("state_dict", "named_parameters"):
-                yield Intercept(site.module, name, wait_first)
-        for owner in {id(owner): owner for owner in optimizers}.values():
-            for name in ("state_dict", "load_state_dict"):
-                if hasattr(owner, name):
-                    yield Intercept(owner, name, wait_first)
-
     def detach(self) -> None:
-        self.join(*_SPARSE_LANES)
+        self.join(*SPARSE_LANES)
         self._restore()
+        self.on_detach()
 
     def _restore(self) -> None:
         if self.attached:
@@ -179,6 +190,9 @@ class Runtime:
             if (error := self.updates.popleft().error) is not None:
                 raise error
 
+    def await_updates(self) -> None:
+        self.join(EMBEDDINGS)
+
     def synchronize(self) -> None:
         self.join(*_TABLE_LANES)
         self.check_updates()
@@ -186,7 +200,11 @@ class Runtime:
     def share(self, site: Site) -> None:
         """Note that lanes use this module, which the caller has just used too."""
         self._shared.add(site)
-        for name in _SPARSE_LANES:
+        self.let_lanes_follow()
+
+    def let_lanes_follow(self) -> None:
+        """Order what the lanes do next after the kernels that the caller has queued."""
+        for name in SPARSE_LANES:
             if name in self.lanes:
                 self.lanes[name].follow_caller()
 
@@ -196,7 +214,7 @@ class Runtime:
         if site not in self._shared:
             yield
             return
-        self.join(*_SPARSE_LANES)
+        self.join(*SPARSE_LANES)
         yield
         self.share(site)
 
@@ -216,14 +234,29 @@ class Runtime:
             return
         if self._before_shutdown:
             self._before_shutdown.cancel()
-        self.lanes[LOADER].stop(
-            _SHARED_GRACE if self.has_peers and not is_exiting() else _LOADER_GRACE
-        )
-        for name in _SPARSE_LANES:
-            if name in self.lanes:
-                is_patient = finish_updates and name == EMBEDDINGS
-                ended = self.lanes[name].stop(None if is_patient else _SHARED_GRACE)
-                if ended and name in self.groups:
-                    ranks.destroy_lane_group(self.groups.pop(name))
+        is_awaited = self.peers and not is_exiting()
+        is_cut_off = bool(self.failures and self.failures.is_cut_off)
+        try:
+            with self.watchdog.watching() if self.watchdog else contextlib.nullcontext():
+                for name in (LOADER, *SPARSE_LANES):
+                    if name in self.lanes:
+                        is_short = is_cut_off or (name == LOADER and not is_awaited)
+                        grace = _LOADER_GRACE if is_short else _SHARED_GRACE
+                        self._stop(name, None if finish_updates and name == EMBEDDINGS else grace)
+        finally:
+            if self.watchdog:
+                self.watchdog.stop()
+        if self.peers:
+            self.peers.close()
         self.detach()
-        self.check_updates()
+        if not is_cut_off:  # then the cause has been raised, and these are its symptoms
+            self.check_updates()
+
+    def _stop(self, name: str, grace: float | None) -> None:
+        lane = self.lanes[name]
+        ended = lane.stop(grace)
+        if not ended and self.failures:  # it may wait for a rank that will not come
+            self.failures.cut_off(model_too=False)
+            ended = lane.stop(_LOADER_GRACE)
+        if ended and name in self.groups:
+            ranks.destroy_lane_group(self.groups.pop(name))

@@ -11,18 +11,30 @@ if TYPE_CHECKING:
     from .step import Step
 
 MAIN, LOADER, IDS, PREFETCH, EMBEDDINGS = "main", "loader", "ids", "prefetch", "embeddings"
+SPARSE_LANES = (IDS, PREFETCH, EMBEDDINGS)
+
+Bind = Callable[["Step", TrainPipelineContext], Job | None]
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     name: str
-    bind: Callable[["Step", TrainPipelineContext], Job | None]
+    bind: Bind
     """Runs on the caller's thread and returns the lane's job, or None if there is nothing to do.
 
     Every decision that ranks must share is taken here, where the order of events is fixed.
     """
     reads: tuple[str, ...] = ()
     writes: tuple[str, ...] = ()
+    """A field may have a further writer that reads it too. Later readers get its value."""
+    always: bool = False
+    """It also runs after a failure of what it reads, and past the end of the iterator."""
+
+
+def stage(
+    reads: tuple[str, ...] = (), writes: tuple[str, ...] = (), always: bool = False
+) -> Callable[[Bind], Stage]:
+    return lambda bind: Stage(bind.__name__, bind, reads, writes, always)
 
 
 @dataclass(frozen=True)
@@ -44,26 +56,31 @@ class Schedule:
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = tuple(rows)
         self.lanes = tuple(dict.fromkeys(row.lane for row in rows))
-        self.writers: dict[str, Row] = {}
-        for row in rows:
-            for name in row.stage.writes:
-                if self.writers.setdefault(name, row) is not row:
-                    raise ValueError(f"Two stages write {name}.")
         self._check()
-        self.needs = {
-            row.stage: tuple(dict.fromkeys(self.writers[name] for name in row.stage.reads))
-            for row in rows
-        }
+        self.writers: dict[str, Row] = {}
+        """Each field's last writer."""
+        self.needs: dict[Stage, tuple[Row, ...]] = {}
         """The rows that must be done, for the same batch, before a stage starts."""
+        # For one batch, a row with a larger offset comes in an earlier step.
+        for row in sorted(rows, key=lambda row: -row.offset):
+            name, reads = row.stage.name, row.stage.reads
+            for field in reads:
+                if field not in self.writers:
+                    raise ValueError(f"{name} reads {field} before any stage writes it.")
+            self.needs[row.stage] = tuple(dict.fromkeys(self.writers[field] for field in reads))
+            for field in row.stage.writes:
+                if field in self.writers and field not in reads:
+                    raise ValueError(f"Two stages write {field}.")
+                self.writers[field] = row
+        stages = [row.stage for row in rows]
         self.users = {
-            name: frozenset([writer.stage, *readers])
-            for name, writer in self.writers.items()
-            if (readers := [row.stage for row in rows if name in row.stage.reads])
+            field: frozenset(each for each in stages if field in (*each.reads, *each.writes))
+            for field in self.writers
+            if any(field in each.reads for each in stages)
         }
         """The stages that must be done before a field is released."""
 
     def _check(self) -> None:
-        # For one batch, a row with a larger offset comes in an earlier step.
         moment = {row.stage: (-row.offset, at) for at, row in enumerate(self.rows)}
         if len(moment) < len(self.rows):
             raise ValueError("A stage has two rows.")
@@ -74,13 +91,15 @@ class Schedule:
             for field in (*row.stage.reads, *row.stage.writes):
                 if field not in TrainPipelineContext.__dataclass_fields__:
                     raise ValueError(f"{name} uses {field}, which is no field of the context.")
-            for field in row.stage.reads:
-                writer = self.writers.get(field)
-                if writer is None or moment[writer.stage] >= moment[row.stage]:
-                    raise ValueError(f"{name} reads {field} before any stage writes it.")
-            for stage, offset in row.after:
-                if stage not in moment or moment[stage] >= (-offset, at):
-                    raise ValueError(f"{name} waits for {stage.name}, which comes later.")
+            for other, offset in row.after:
+                if other not in moment or moment[other] >= (-offset, at):
+                    raise ValueError(f"{name} waits for {other.name}, which comes later.")
+
+    def then(self, extra: Stage) -> "Schedule":
+        """Add a stage that rewrites a field, right after the field's last writer."""
+        writer = self.writers[extra.writes[0]]
+        at = self.rows.index(writer) + 1
+        return Schedule([*self.rows[:at], Row(extra, writer.offset, writer.lane), *self.rows[at:]])
 
     def on_threads(self, lanes: Collection[str]) -> "Schedule":
         """Move each row of these lanes up to the row of the same lane that feeds it.

@@ -1,24 +1,53 @@
-"""The four pipelines, as tables. Read a row as: in step i, this stage, for batch i + offset."""
+"""The pipelines, as tables. Read a row as: in step i, this stage, for batch i + offset."""
 
 from . import stages as s
+from .loading import copy, load
 from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, Row, Schedule
 
 
 def base() -> Schedule:
     return Schedule([
-        Row(s.load,                     2, LOADER),
-        Row(s.copy,                     2, LOADER),
+        Row(load,                       2, LOADER),
+        Row(copy,                       2, LOADER),
         Row(s.zero_grad,                0, MAIN),
         Row(s.forward,                  0, MAIN),
         Row(s.backward,                 0, MAIN),
         Row(s.optimizer,                0, MAIN),
+        Row(s.sync_replicas,            0, MAIN),
+    ])  # fmt: skip
+
+
+def lite() -> Schedule:
+    """One batch ahead, and its ids are exchanged in its own step."""
+    return Schedule([
+        Row(s.zero_grad,                0, MAIN),
+        Row(s.exchange_sizes,           0, IDS),
+        Row(s.send_ids,                 0, IDS),
+        Row(s.receive_ids,              0, IDS),
+        Row(load,                       1, LOADER),
+        Row(copy,                       1, LOADER),
+        Row(s.forward_from_ids,         0, MAIN),
+        Row(s.backward,                 0, MAIN),
+        Row(s.optimizer,                0, MAIN),
+        Row(s.sync_replicas,            0, MAIN),
+    ])  # fmt: skip
+
+
+def evaluation() -> Schedule:
+    return Schedule([
+        Row(load,                       2, LOADER),
+        Row(copy,                       2, LOADER),
+        Row(s.exchange_sizes,           1, IDS),
+        Row(s.forward_from_ids,         0, MAIN),
+        Row(s.send_ids,                 1, IDS),
+        Row(s.receive_ids,              1, IDS),
     ])  # fmt: skip
 
 
 def sparse_dist(load_after_forward: bool = False) -> Schedule:
     loading = [
-        Row(s.load,                     2, LOADER),
-        Row(s.copy,                     2, LOADER),
+        Row(load,                       2, LOADER),
+        Row(copy,                       2, LOADER),
     ]  # fmt: skip
     to_forward = [
         Row(s.zero_grad,                0, MAIN),
@@ -29,8 +58,8 @@ def sparse_dist(load_after_forward: bool = False) -> Schedule:
         *(to_forward + loading if load_after_forward else loading + to_forward),
         Row(s.send_ids,                 1, IDS),
         Row(s.backward,                 0, MAIN),
-        Row(s.sync_replicas,            0, MAIN),
         Row(s.optimizer,                0, MAIN),
+        Row(s.sync_replicas,            0, MAIN),
         Row(s.receive_ids,              1, IDS),
     ])  # fmt: skip
 
@@ -41,16 +70,16 @@ def prefetch(ahead: int = 1, concurrent: bool = False) -> Schedule:
     Only a cache that allows `concurrent` prefetches may be left to go on past the step.
     """
     return Schedule([
-        Row(s.load,             ahead + 1, LOADER),
-        Row(s.copy,             ahead + 1, LOADER),
+        Row(load,               ahead + 1, LOADER),
+        Row(copy,               ahead + 1, LOADER),
         Row(s.zero_grad,                0, MAIN),
         Row(s.send_ids,             ahead, IDS),
         Row(s.forward_from_cache,       0, MAIN),
         Row(s.receive_ids,          ahead, IDS),
         Row(s.prefetch,             ahead, PREFETCH, after_main=not concurrent),
         Row(s.backward,                 0, MAIN),
-        Row(s.sync_replicas,            0, MAIN),
         Row(s.optimizer,                0, MAIN, after=() if concurrent else ((s.prefetch, 1),)),
+        Row(s.sync_replicas,            0, MAIN),
         Row(s.exchange_sizes,   ahead + 1, IDS),
     ])  # fmt: skip
 
@@ -62,8 +91,8 @@ def semi_sync() -> Schedule:
     it, so the lookup lies between the two.
     """
     return Schedule([
-        Row(s.load,                     3, LOADER),
-        Row(s.copy,                     3, LOADER),
+        Row(load,                       3, LOADER),
+        Row(copy,                       3, LOADER),
         Row(s.zero_grad,                0, MAIN),
         Row(s.lookup,                   1, EMBEDDINGS, after_main=True),
         Row(s.exchange_sizes,           2, IDS),
@@ -71,7 +100,36 @@ def semi_sync() -> Schedule:
         Row(s.send_ids,                 2, IDS),
         Row(s.backward,                 0, MAIN),
         Row(s.embedding_backward,       0, EMBEDDINGS),
-        Row(s.sync_replicas,            0, MAIN),
         Row(s.optimizer,                0, MAIN, after=((s.lookup, 1),)),
+        Row(s.sync_replicas,            0, MAIN),
         Row(s.receive_ids,              2, IDS),
+    ])  # fmt: skip
+
+
+def fused(load_after_forward: bool = False, lookup_after_ids: bool = False) -> Schedule:
+    """The tables' update of batch i runs beside the dense optimizer, and the caller's own code.
+
+    The lookup belongs to the step of its own batch, so that it sees all that the caller has done.
+    """
+    loading = [
+        Row(load,                       2, LOADER),
+        Row(copy,                       2, LOADER),
+    ]  # fmt: skip
+    sparse = [
+        Row(s.lookup,                   0, EMBEDDINGS, after_main=True),
+        Row(s.exchange_sizes,           1, IDS),
+    ]  # fmt: skip
+    to_forward = [
+        Row(s.zero_grad,                0, MAIN),
+        *(reversed(sparse) if lookup_after_ids else sparse),
+        Row(s.forward_from_embeddings,  0, MAIN),
+    ]  # fmt: skip
+    return Schedule([
+        *(to_forward + loading if load_after_forward else loading + to_forward),
+        Row(s.send_ids,                 1, IDS),
+        Row(s.backward,                 0, MAIN),
+        Row(s.embedding_backward,       0, EMBEDDINGS),
+        Row(s.optimizer,                0, MAIN),
+        Row(s.sync_replicas,            0, MAIN),
+        Row(s.receive_ids,              1, IDS),
     ])  # fmt: skip

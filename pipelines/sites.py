@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 from . import torchrec_adapter as torchrec
-from .protocol import ShardedModule
+from .protocol import PipelineError, ShardedModule
+from .ranks import own_group
 
 _HALVES = ("input", "output")
 _WRAPPER_NAMES = ("_dmp_wrapped_module.module.", "_dmp_wrapped_module.")
@@ -27,8 +28,8 @@ class Site:
             module, "concurrent_prefetch", False
         )
         """Whether a prefetch must be the next batch's, and must not overlap an update."""
-        self._groups = [group for group in self._find_groups() if group and group.size() > 1]
-        self.group = self._groups[0] if self._groups else None
+        self.groups = [group for group in self._find_groups() if group and group.size() > 1]
+        self.group = self.groups[0] if self.groups else None
         """The ranks that make each call together, or None if this rank is on its own."""
         self.is_recomputed = False
         self.generation = 0
@@ -38,8 +39,8 @@ class Site:
         if not (dist.is_available() and dist.is_initialized()):
             return []
         if self._declares_groups:
-            return [getattr(self.module, f"{half}_dist_group") for half in _HALVES]
-        return [torchrec.process_group(self.module) if self._is_torchrec else dist.group.WORLD]
+            return [own_group(getattr(self.module, f"{half}_dist_group")) for half in _HALVES]
+        return torchrec.process_groups(self.module) if self._is_torchrec else [dist.group.WORLD]
 
     def why_no_threads(self) -> str:
         """Say why the module's collectives cannot move to a worker thread's own group."""
@@ -48,7 +49,7 @@ class Site:
         if not (self._declares_groups or torchrec.can_switch_groups(self.module)):
             return f"{self.name} has no input_dist_group and output_dist_group to switch"
         everyone = list(range(dist.get_world_size()))
-        for group in self._groups:
+        for group in self.groups:
             if dist.get_process_group_ranks(group) != everyone:
                 return f"{self.name} is sharded over a subgroup of the ranks"
             if "gloo" not in dist.get_backend(group):
@@ -63,6 +64,20 @@ class Site:
         name = f"{half}_dist_group"
         group = getattr(self.module, name)
         return [(self.module, name)] if group and group.size() > 1 else []
+
+    def why_keys_mislead(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> str:
+        features: Any = next(iter((*arguments[0], *arguments[1].values())), None)
+        if not (self._is_torchrec and (moved := torchrec.moved_key(self.module, features))):
+            return ""
+        return (
+            f"{self.name} was given the keys {features.keys()}, but {moved!r} stood elsewhere at "
+            "its first call. TorchRec fixes the order then, and would look the ids up in the wrong "
+            "tables. Keep one order, as with features.permute(...) in the loader or in transform=."
+        )
+
+    def check_keys(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> None:
+        if problem := self.why_keys_mislead(arguments):
+            raise PipelineError(problem)
 
     def why_ids_stay(self) -> str:
         return torchrec.why_ids_cannot_go_ahead(self.module)

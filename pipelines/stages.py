@@ -1,59 +1,24 @@
-"""The stages from which schedules are made."""
+"""The stages from a batch to its update. `loading.py` has those that come before."""
 
-from collections.abc import Callable
+import contextlib
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from . import ranks, streams
+from . import ranks
 from .arguments import Stamp
 from .context import TrainPipelineContext
 from .forwards import ForwardPass, LookedUp, Sent
+from .inputs import Arguments, Contents, NamedInput
 from .lanes import Job
 from .plan import Call
 from .protocol import PipelineError
 from .results import finish_awaitables
-from .schedule import EMBEDDINGS, IDS, Stage
+from .schedule import EMBEDDINGS, IDS, stage
 from .sites import borrowed
 from .step import Step
 from .torchrec_adapter import replica_sync
-
-Bind = Callable[[Step, TrainPipelineContext], Job | None]
-
-
-def stage(reads: tuple[str, ...] = (), writes: tuple[str, ...] = ()) -> Callable[[Bind], Stage]:
-    return lambda bind: Stage(bind.__name__, bind, reads, writes)
-
-
-@stage(writes=("host_batch",))
-def load(step: Step, context: TrainPipelineContext) -> Job:
-    source, modes = step.source, step.modes.for_inputs()
-
-    def job() -> None:
-        with modes.applied():
-            context.host_batch = source.take()
-        context.past_end = source.ended
-        if context.host_batch is None and not source.ended:
-            raise PipelineError(
-                f"The loader yielded None as batch {context.index}. Skip it in the loader, or "
-                "end the iterator to end the epoch."
-            )
-
-    return job
-
-
-@stage(reads=("host_batch",), writes=("batch",))
-def copy(step: Step, context: TrainPipelineContext) -> Job:
-    device, modes = step.runtime.options.device, step.modes.for_inputs()
-    pins = step.runtime.streams is not None
-
-    def job() -> None:
-        with modes.applied():
-            host_batch = streams.pin(context.host_batch) if pins else context.host_batch
-            context.batch = streams.move(host_batch, device)
-
-    return job
 
 
 @stage(reads=("batch",), writes=("sent", "module_contexts", "size_requests"))
@@ -61,11 +26,13 @@ def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
     calls, training, modes = step.plan.pipelined(), step.training, step.modes.for_inputs()
     options, lane_group = step.runtime.options, step.runtime.groups.get(IDS)
 
-    def arguments_of(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    def arguments_of(call: Call) -> Arguments | None:
         assert call.sources is not None
         try:
             arguments = call.sources.take(context.batch)
         except LookupError as missing:
+            if isinstance(call.sources, NamedInput):
+                raise
             if call.site.group is not None and not options.dynamic:
                 raise PipelineError(
                     f"Batch {context.index} lacks {missing}, from which {call} was fed so far, "
@@ -73,6 +40,10 @@ def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
                     "batch the same layout, or pass dynamic=True."
                 ) from None
             arguments = None
+        if arguments and (problem := call.site.why_keys_mislead(arguments)):
+            if call.site.group is not None and not options.dynamic:
+                raise PipelineError(problem)
+            arguments = None  # forward may put them in order
         voters = call.site.group and (lane_group or call.site.group) if options.dynamic else None
         return arguments if ranks.all_agree(arguments is not None, voters, options.device) else None
 
@@ -81,7 +52,8 @@ def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
             for call in calls:
                 if (arguments := arguments_of(call)) is not None:
                     module, (args, kwargs) = call.site.module, arguments
-                    context.sent[call.key] = Sent(training, Stamp(arguments))
+                    kind = Contents if isinstance(call.sources, NamedInput) else Stamp
+                    context.sent[call.key] = Sent(training, kind(arguments))
                     ctx = context.module_contexts[call.key] = module.create_context()
                     context.size_requests[call.key] = module.input_dist(ctx, *args, **kwargs)
 
@@ -131,7 +103,10 @@ def prefetch(step: Step, context: TrainPipelineContext) -> Job | None:
 
 @stage(reads=("dist_inputs", "module_contexts"), writes=("embeddings",))
 def lookup(step: Step, context: TrainPipelineContext) -> Job | None:
-    if not step.stale:
+    updater = step.updater
+    # A window equals one large batch only if all of its batches see the same weights.
+    opens_window = updater.holds and step.runtime.options.accumulate > 1 and updater.closes
+    if not step.ahead or (opens_window and not context._is_next):
         return None
     calls = [call for call in step.plan.pipelined() if not step.plan.why_lookup_stays(call.site)]
     lane_group = step.runtime.groups.get(EMBEDDINGS)
@@ -157,13 +132,14 @@ def lookup(step: Step, context: TrainPipelineContext) -> Job | None:
 
 @stage()
 def zero_grad(step: Step, context: TrainPipelineContext) -> Job | None:
-    return step.optimizer.zero_grad if step.training and step.optimizer else None
+    is_due = step.training and not step.updater.window.batches
+    return step.optimizer.zero_grad if is_due and step.optimizer else None
 
 
 @stage(reads=("batch",), writes=("losses", "output"))
 def forward(step: Step, context: TrainPipelineContext) -> Job:
     def job() -> None:
-        with ForwardPass(step, context):
+        with step.updater.round_forward(step.training, context.batch), ForwardPass(step, context):
             result = step.forward(context.batch)
         if not isinstance(result, tuple | list) or len(result) != 2:
             size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
@@ -201,7 +177,7 @@ def backward(step: Step, context: TrainPipelineContext) -> Job | None:
         node = context.losses.grad_fn
         step.runtime.in_backward = True
         try:
-            context.losses.sum(dim=0).backward()
+            step.updater.backward(step.runtime, context)
         finally:
             step.runtime.in_backward = False
         del node
@@ -216,9 +192,11 @@ def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
     slots = [slot for slot in context.embedding_edges if slot in grads]
     sites = [step.runtime.sites[name] for (name, _), _ in slots]
     lane_group = step.runtime.groups.get(EMBEDDINGS)
+    is_scheduled = slots and step.runtime.options.scheduler
+    rate = step.updater.tables.at_present_rate() if is_scheduled else contextlib.nullcontext()
 
     def job() -> None:
-        with modes.applied(), borrowed(sites, "output", lane_group):
+        with modes.applied(), borrowed(sites, "output", lane_group), rate:
             edges = [context.embedding_edges[slot] for slot in slots]
             torch.autograd.backward(edges, [grads.pop(slot) for slot in slots])
 
@@ -234,10 +212,11 @@ def sync_replicas(step: Step, context: TrainPipelineContext) -> Job | None:
     def job() -> None:
         step.runtime.join(EMBEDDINGS)
         sync()
+        step.runtime.let_lanes_follow()
 
     return job
 
 
 @stage()
 def optimizer(step: Step, context: TrainPipelineContext) -> Job | None:
-    return step.update if step.training else None
+    return (lambda: step.updater.take_step(step)) if step.training and step.updater.closes else None

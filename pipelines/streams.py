@@ -13,6 +13,7 @@ class Streams:
     def __init__(self, device: torch.device, api: Any) -> None:
         self._device = device
         self._api = api
+        self._copies: Any = None
 
     def new(self) -> Any:
         # High priority: a lane's short kernels should not queue behind the dense step's.
@@ -23,6 +24,16 @@ class Streams:
 
     def use(self, stream: Any) -> Any:
         return self._api.stream(stream)
+
+    def upload(self, batch: Any) -> Any:
+        moved = move(pin(batch), self._device)
+        self._copies = self.current().record_event()
+        return moved
+
+    def finish_copies(self) -> None:
+        """Wait for the last upload, before the loader may refill a buffer that was pinned."""
+        if self._copies is not None:
+            self._copies.synchronize()
 
     def keep_alive(self, value: Any) -> None:
         """Keep the allocator from reusing `value`'s memory until the current stream is done."""

@@ -3,8 +3,9 @@
 TorchRec is never imported here: if an object of its making exists, its module is loaded.
 """
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ GroupSlot = tuple[Any, str]
 _BAGS = "torchrec.distributed.embeddingbag", "ShardedEmbeddingBagCollection"
 _SEQUENCES = "torchrec.distributed.embedding", "ShardedEmbeddingCollection"
 _PROCESSED = "torchrec.distributed.fp_embeddingbag", "ShardedFeatureProcessedEmbeddingBagCollection"
+_COLLISIONS = "torchrec.distributed.mc_modules", "ShardedManagedCollisionCollection"
 _SHARDED = "torchrec.distributed.types", "ShardedModule"
 _ONE_GROUP_SHARDINGS = {
     "data_parallel", "table_wise", "column_wise", "table_column_wise", "row_wise",
@@ -48,6 +50,41 @@ def jagged_parts(jagged: Any) -> tuple[dict[str, Any], list[str]]:
         "inverse_indices": inverse_indices,
     }
     return parts, [name for name in ("lengths", "offsets") if parts[name] is None]
+
+
+def jagged_tensors(jagged: Any) -> list[torch.Tensor]:
+    """Return the tensors that a loader has filled, without those that are derived on demand."""
+    bounds = jagged._offsets if jagged._lengths is None else jagged._lengths
+    return [part for part in (jagged._values, jagged._weights, bounds) if part is not None]
+
+
+def jagged_contents(jagged: Any) -> list[Any]:
+    inverse_keys, inverse_indices = jagged._inverse_indices or ((), None)
+    strides = jagged.stride_per_key_per_rank() if jagged.variable_stride_per_key() else None
+    described = [list(jagged.keys()), list(inverse_keys), strides]
+    return [described, jagged._values, jagged._weights, jagged.lengths().long(), inverse_indices]
+
+
+def moved_key(module: Any, features: Any) -> str | None:
+    """Return a key that is not where the module's first call had it."""
+    for inner in ("_managed_collision_collection", "_embedding_bag_collection"):
+        module = module._modules.get(inner, module)
+    if not (is_jagged(features) and getattr(module, "_input_dists", None)):
+        return None
+    if _is(module, *_BAGS):
+        names = [name for each in module._embedding_shardings for name in each.feature_names()]
+    elif _is(module, *_SEQUENCES):
+        shardings = module._sharding_type_to_sharding.values()
+        names = [name for each in shardings for name in each.feature_names()]
+    elif _is(module, *_COLLISIONS):
+        names = module._feature_names
+    else:
+        return None
+    keys = features.keys()
+    for name, place in zip(names, module._features_order or range(len(names)), strict=False):
+        if (place >= len(keys) or keys[place] != name) and name in keys:
+            return str(name)
+    return None
 
 
 def is_awaitable(value: Any) -> bool:
@@ -85,13 +122,14 @@ def _shardings(collection: Any) -> set[str]:
     return set(collection._sharding_type_to_sharding)
 
 
-def process_group(module: Any) -> dist.ProcessGroup | None:
-    """Return the group whose ranks must make each call together."""
+def process_groups(module: Any) -> list[dist.ProcessGroup | None]:
+    """Return the group whose ranks must make each call together, then the parts of a 2D one."""
     collection = _collection(module)
     if collection is not None and _shardings(collection) == {"data_parallel"}:
-        return None
-    env = getattr(module, "_env", None)
-    return dist.group.WORLD if env is None else env.process_group
+        return []
+    if (env := getattr(module, "_env", None)) is None:
+        return [dist.group.WORLD]
+    return [getattr(env, name, None) for name in ("process_group", "sharding_pg", "replica_pg")]
 
 
 def can_switch_groups(module: nn.Module) -> bool:
@@ -124,13 +162,78 @@ def why_lookup_cannot_go_ahead(module: nn.Module) -> str:
     return ""
 
 
+def lookups(module: nn.Module) -> list[Any]:
+    """Return the lookups of all collections in a module. They are no submodules."""
+    found = (lookup for part in module.modules() for lookup in vars(part).get("_lookups", ()))
+    return list({id(lookup): lookup for lookup in found}.values())
+
+
+def table_kernels(module: nn.Module) -> Iterator[Any]:
+    """Yield TorchRec's kernels, each with some tables and the fbgemm operator `emb_module`."""
+    for lookup in lookups(module):
+        yield from getattr(getattr(lookup, "module", lookup), "_emb_modules", ())
+
+
 def _kernels(module: nn.Module) -> Iterator[Any]:
     """Yield the fbgemm operators that can have a cache."""
-    lookups = {
-        id(lookup): lookup for part in module.modules() for lookup in vars(part).get("_lookups", ())
-    }
-    for lookup in lookups.values():
+    for lookup in lookups(module):
         yield from (part for part in lookup.modules() if hasattr(part, "timesteps_prefetched"))
+
+
+def fused_tables(module: nn.Module) -> list[str]:
+    """Name this rank's tables that an fbgemm operator updates in backward."""
+    kernels = (kernel for kernel in table_kernels(module) if hasattr(kernel, "fused_optimizer"))
+    return [table.name for kernel in kernels for table in kernel.config.embedding_tables]
+
+
+def whole_parameter(parameter: torch.Tensor) -> torch.Tensor:
+    """A data-parallel table is a slice of the parameter that its DDP knows."""
+    return getattr(parameter, "_original_tensor", parameter)
+
+
+def freeze_fused_tables(module: nn.Module, frozen: Collection[str]) -> Iterator[Any]:
+    """Hook the operators of these tables, and yield the hooks.
+
+    A backward heeds `frozen` as it is then, since its lookup may have been made ahead.
+    """
+    for kernel in table_kernels(module) if frozen else ():
+        names = [table.name for table in kernel.config.embedding_tables]
+        if hasattr(kernel, "fused_optimizer") and any(name in frozen for name in names):
+            operator = kernel.emb_module
+            if getattr(operator, "lxu_cache_weights", torch.ones(1)).numel():
+                raise ValueError(f"freeze: {names[0]} is behind fbgemm's cache. Leave it out.")
+            yield operator.register_forward_hook(_KeepRows(names, frozen), with_kwargs=True)
+
+
+class _KeepRows:
+    """Puts back the rows and state that a backward has changed: fbgemm cannot skip a table."""
+
+    def __init__(self, names: list[str], frozen: Collection[str]) -> None:
+        self._names, self._frozen = names, frozen
+
+    def __call__(self, operator: Any, args: Any, call: Any, result: torch.Tensor) -> None:
+        if not result.requires_grad:
+            return
+        owners, sizes = operator.feature_table_map, call.get("batch_size_per_feature_per_rank")
+        bags = list(map(sum, sizes or [[(len(call["offsets"]) - 1) // len(owners)]] * len(owners)))
+        bounds = call["offsets"][[0, *itertools.accumulate(bags)]].tolist()
+        weights, kept = operator.split_embedding_weights(), []
+        states = operator.split_optimizer_states() if operator.get_optimizer_state() else None
+        for feature, table in enumerate(owners):
+            if self._names[table] in self._frozen:
+                ids = call["indices"][bounds[feature] : bounds[feature + 1]]
+                rows = ids.long().clamp(0, len(weights[table]) - 1).unique()
+                for whole in (weights[table].detach(), *(states[table] if states else ())):
+                    if len(whole) == len(weights[table]):
+                        kept.append((self._names[table], whole, rows, whole[rows]))
+
+        def put_back() -> None:
+            for name, whole, rows, values in kept:
+                if name in self._frozen:
+                    whole.data[rows] = values  # another lookup's backward checks the version
+
+        engine = torch.autograd.Variable._execution_engine
+        result.register_hook(lambda grad: engine.queue_callback(put_back))
 
 
 def lacks_prefetch_pipeline(module: nn.Module) -> bool:
@@ -147,7 +250,7 @@ def forget_prefetches(module: nn.Module) -> None:
         kernel.lxu_cache_locations_list.clear()
 
 
-def fused_optimizers(module: Any) -> list[torch.optim.Optimizer]:
+def fused_optimizers(module: Any) -> list[Any]:
     is_fused = _is(module, "torchrec.optim.fused", "FusedOptimizerModule")
     return [module.fused_optimizer] if is_fused else []
 

@@ -1,18 +1,22 @@
-"""The four pipelines, with TorchRec's constructor arguments."""
+"""The pipelines, with TorchRec's constructor arguments."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from typing_extensions import Unpack
 
 from . import schedules
 from .context import TrainPipelineContext
 from .forwards import EmbeddingPipelinedForward, PipelinedForward, PrefetchPipelinedForward
+from .gradients import copy_in, copy_out
+from .options import LoopOptions, make_options
 from .pipeline import In, Out, TrainPipeline
+from .plan import Plan
+from .protocol import PipelineError
 from .schedule import Schedule
 from .sites import find_sites, is_fused
-from .step import Options
 
 Device = torch.device | str
 Optimizer = torch.optim.Optimizer
@@ -20,7 +24,7 @@ Optimizer = torch.optim.Optimizer
 _REFUSED = {
     "apply_jit": "inputs are found by watching a forward, so there is no traced model to script",
     "pipeline_postproc": "modules that compute a sharded module's input do not run ahead; do that "
-    "work in the loader, which does",
+    "work in transform= or name the input in inputs=, which do",
     "enable_inplace_copy_batch": "batches are always allocated on the copy stream",
     "free_features_storage_early": "it empties storage that the batch may still share; each tensor "
     "is released after its last stage anyway",
@@ -31,39 +35,6 @@ def _refuse(**arguments: bool) -> None:
     for name, value in arguments.items():
         if value:
             raise ValueError(f"{name}=True is not supported: {_REFUSED[name]}. Leave it out.")
-
-
-def _device(device: Device) -> torch.device:
-    if not isinstance(device, torch.device | str):
-        raise TypeError(
-            f"device must be a torch.device or its name, not a {type(device).__name__}. "
-            "The order is (model, optimizer, device)."
-        )
-    device = torch.device(device)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device={str(device)!r} is not supported. Use 'cpu' or 'cuda'.")
-    if device.type == "cuda" and not torch.cuda.is_available():
-        raise ValueError(f"device={str(device)!r}, but torch finds no CUDA device. Use 'cpu'.")
-    if device.type == "cuda" and device.index is None:  # the current device is thread-local
-        return torch.device("cuda", torch.cuda.current_device())
-    return device
-
-
-def _options(device: Device, clear_data_dist_inputs: bool = False, **given: Any) -> Options:
-    options = Options(_device(device), **given)
-    kind, interval = options.context_type, options.replica_sync_interval
-    if not (isinstance(kind, type) and issubclass(kind, TrainPipelineContext)):
-        raise ValueError(
-            f"context_type={kind!r} is not supported. Pass a subclass of "
-            "embedline.pipelines.TrainPipelineContext, or leave it out."
-        )
-    if interval is not None and (not isinstance(interval, int) or interval < 1):
-        raise ValueError(
-            f"dmp_collection_sync_interval_batches must be 1 or more, or None, not {interval!r}."
-        )
-    if clear_data_dist_inputs and not options.free_tensors:
-        raise ValueError("clear_data_dist_inputs=True contradicts free_tensors=False. Drop one.")
-    return options
 
 
 class TrainPipelineBase(TrainPipeline[In, Out]):
@@ -79,9 +50,18 @@ class TrainPipelineBase(TrainPipeline[In, Out]):
         *,
         loader_thread: bool = True,
         free_tensors: bool = True,
+        dynamic: bool = False,
+        dmp_collection_sync_interval_batches: int | None = None,
+        **loop: Unpack[LoopOptions],
     ) -> None:
         _refuse(enable_inplace_copy_batch=enable_inplace_copy_batch)
-        options = _options(device, loader_thread=loader_thread, free_tensors=free_tensors)
+        options = make_options(
+            device,
+            loop,
+            replica_sync_interval=dmp_collection_sync_interval_batches,
+            loader_thread=loader_thread,
+            free_tensors=free_tensors,
+        )
         super().__init__(model, optimizer, custom_model_fwd, options)
 
     def _schedule(self) -> Schedule:
@@ -112,6 +92,7 @@ class TrainPipelineSparseDist(TrainPipeline[In, Out]):
         loader_thread: bool = True,
         free_tensors: bool = True,
         dynamic: bool = False,
+        **loop: Unpack[LoopOptions],
     ) -> None:
         _refuse(
             apply_jit=apply_jit,
@@ -119,8 +100,9 @@ class TrainPipelineSparseDist(TrainPipeline[In, Out]):
             enable_inplace_copy_batch=enable_inplace_copy_batch,
             free_features_storage_early=free_features_storage_early,
         )
-        options = _options(
+        options = make_options(
             device,
+            loop,
             clear_data_dist_inputs,
             execute_all_batches=execute_all_batches,
             context_type=context_type,
@@ -158,16 +140,20 @@ class PrefetchTrainPipelineSparseDist(TrainPipeline[In, Out]):
         free_tensors: bool = True,
         dynamic: bool = False,
         prefetch_batches: int = 1,
+        dmp_collection_sync_interval_batches: int | None = 1,
+        **loop: Unpack[LoopOptions],
     ) -> None:
         _refuse(
             apply_jit=apply_jit,
             enable_inplace_copy_batch=enable_inplace_copy_batch,
             free_features_storage_early=free_features_storage_early,
         )
-        options = _options(
+        options = make_options(
             device,
+            loop,
             clear_data_dist_inputs,
             execute_all_batches=execute_all_batches,
+            replica_sync_interval=dmp_collection_sync_interval_batches,
             loader_thread=loader_thread,
             free_tensors=free_tensors,
             dynamic=dynamic,
@@ -195,6 +181,7 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
     """
 
     _forward_type = EmbeddingPipelinedForward
+    _is_stale = True
 
     def __init__(
         self,
@@ -216,6 +203,7 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
         loader_thread: bool = True,
         free_tensors: bool = True,
         dynamic: bool = False,
+        **loop: Unpack[LoopOptions],
     ) -> None:
         _refuse(
             apply_jit=apply_jit,
@@ -224,8 +212,9 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
         )
         if not isinstance(start_batch, int) or start_batch < 0:
             raise ValueError(f"start_batch must be a step number, 0 or more, not {start_batch!r}.")
-        options = _options(
+        options = make_options(
             device,
+            loop,
             clear_data_dist_inputs,
             execute_all_batches=execute_all_batches,
             replica_sync_interval=dmp_collection_sync_interval_batches,
@@ -235,13 +224,13 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
             dynamic=dynamic,
         )
         super().__init__(model, optimizer, custom_model_fwd, options)
-        self._start_batch = start_batch
+        self._start_batch, self._saves = start_batch, 0
         self._stash_gradients = stash_gradients
         self._stash: dict[torch.Tensor, torch.Tensor | None] | None = None
 
     def is_semi_sync(self) -> bool:
         """Whether training has reached `start_batch`."""
-        return self._steps >= self._start_batch
+        return self._tally.batches >= self._start_batch
 
     def reset(self) -> None:
         super().reset()
@@ -253,14 +242,185 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
     def _looks_up_ahead(self) -> bool:
         return self.is_semi_sync()
 
+    def _start_afresh(self) -> None:
+        """A resumed run looks its first batch up on the saved weights, so this one must too."""
+        runtime = self._runtime if self._interpreter else None
+        if not (runtime and runtime.looked_up_ahead):
+            return
+        self._saves += 1
+        if runtime.failures and (absent := runtime.failures.meet(f"state_dict {self._saves}")):
+            raise PipelineError(f"Every rank must call state_dict(), but rank {absent[0]} did not.")
+        self._plans[True] = Plan(self._plans[True].fallbacks)
+
+    def _dense_parameters(self) -> list[torch.Tensor]:
+        return [p for p in self._model.parameters() if not is_fused(p)]
+
+    def _stashed(self) -> Any:
+        return self._stash and [copy_out(grad) for grad in self._stash.values()]
+
+    def _restore_stash(self, saved: Any) -> None:
+        pairs = zip(self._dense_parameters(), saved, strict=True) if saved else ()
+        self._stash = {parameter: copy_in(grad, parameter) for parameter, grad in pairs} or None
+
     def _update(self) -> None:
         """With `stash_gradients`, the dense parameters get each gradient one step late too."""
         if not (self._stash_gradients and self.is_semi_sync()):
             return super()._update()
         earlier = self._stash
-        dense = earlier or [p for p in self._model.parameters() if not is_fused(p)]
+        dense = earlier or self._dense_parameters()
         self._stash = {p: None if p.grad is None else p.grad.clone() for p in dense}
         if earlier is not None:
             for parameter, grad in earlier.items():
                 parameter.grad = grad
             super()._update()
+
+
+class TrainPipelineSparseDistLite(TrainPipeline[In, Out]):
+    """Holds one batch ahead, not two, and sends no ids ahead. It equals a plain loop."""
+
+    _forward_type = PipelinedForward
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        device: Device,
+        apply_jit: bool = False,
+        context_type: type[TrainPipelineContext] = TrainPipelineContext,
+        pipeline_postproc: bool = False,
+        custom_model_fwd: Callable[[In], tuple[Any, Out]] | None = None,
+        enable_inplace_copy_batch: bool = False,
+        free_features_storage_early: bool = False,
+        clear_data_dist_inputs: bool = False,
+        *,
+        loader_thread: bool = True,
+        free_tensors: bool = True,
+        dynamic: bool = False,
+        dmp_collection_sync_interval_batches: int | None = None,
+        **loop: Unpack[LoopOptions],
+    ) -> None:
+        _refuse(
+            apply_jit=apply_jit,
+            pipeline_postproc=pipeline_postproc,
+            enable_inplace_copy_batch=enable_inplace_copy_batch,
+            free_features_storage_early=free_features_storage_early,
+        )
+        options = make_options(
+            device,
+            loop,
+            clear_data_dist_inputs,
+            context_type=context_type,
+            replica_sync_interval=dmp_collection_sync_interval_batches,
+            loader_thread=loader_thread,
+            free_tensors=free_tensors,
+            dynamic=dynamic,
+        )
+        super().__init__(model, optimizer, custom_model_fwd, options)
+
+    def _schedule(self) -> Schedule:
+        return schedules.lite()
+
+
+class TrainPipelineFusedSparseDist(TrainPipeline[In, Out]):
+    """Also runs the tables' update beside the dense optimizer. It equals a plain loop."""
+
+    _forward_type = EmbeddingPipelinedForward
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        device: Device,
+        execute_all_batches: bool = True,
+        apply_jit: bool = False,
+        pipeline_postproc: bool = True,
+        custom_model_fwd: Callable[[In], tuple[Any, Out]] | None = None,
+        strict: bool = False,
+        emb_lookup_stream: str = "data_dist",
+        embedding_lookup_after_data_dist: bool = False,
+        enable_inplace_copy_batch: bool = False,
+        enqueue_batch_after_forward: bool = False,
+        free_features_storage_early: bool = False,
+        clear_data_dist_inputs: bool = False,
+        *,
+        loader_thread: bool = True,
+        free_tensors: bool = True,
+        dynamic: bool = False,
+        dmp_collection_sync_interval_batches: int | None = 1,
+        **loop: Unpack[LoopOptions],
+    ) -> None:
+        _refuse(
+            apply_jit=apply_jit,
+            enable_inplace_copy_batch=enable_inplace_copy_batch,
+            free_features_storage_early=free_features_storage_early,
+        )
+        if emb_lookup_stream not in ("data_dist", "new", "current"):
+            raise ValueError(
+                f"emb_lookup_stream is 'data_dist', 'new' or 'current', not {emb_lookup_stream!r}."
+            )
+        options = make_options(
+            device,
+            loop,
+            clear_data_dist_inputs,
+            execute_all_batches=execute_all_batches,
+            replica_sync_interval=dmp_collection_sync_interval_batches,
+            strict=strict,
+            loader_thread=loader_thread,
+            free_tensors=free_tensors,
+            dynamic=dynamic,
+        )
+        self._has_lookup_lane = emb_lookup_stream != "current"
+        self._load_after_forward = enqueue_batch_after_forward
+        self._lookup_after_ids = embedding_lookup_after_data_dist
+        super().__init__(model, optimizer, custom_model_fwd, options)
+
+    def _schedule(self) -> Schedule:
+        if self._has_lookup_lane:
+            return schedules.fused(self._load_after_forward, self._lookup_after_ids)
+        return schedules.sparse_dist(self._load_after_forward)
+
+    def _looks_up_ahead(self) -> bool:
+        return True
+
+
+class EvalPipelineSparseDist(TrainPipeline[In, Out]):
+    """SparseDist's forward alone. It never trains, whatever the model's mode and the optimizer."""
+
+    _forward_type = PipelinedForward
+    _trains = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        device: Device,
+        apply_jit: bool = False,
+        pipeline_postproc: bool = False,
+        enable_inplace_copy_batch: bool = False,
+        free_features_storage_early: bool = False,
+        clear_data_dist_inputs: bool = False,
+        *,
+        custom_model_fwd: Callable[[In], tuple[Any, Out]] | None = None,
+        loader_thread: bool = True,
+        free_tensors: bool = True,
+        dynamic: bool = False,
+        **loop: Unpack[LoopOptions],
+    ) -> None:
+        _refuse(
+            apply_jit=apply_jit,
+            pipeline_postproc=pipeline_postproc,
+            enable_inplace_copy_batch=enable_inplace_copy_batch,
+            free_features_storage_early=free_features_storage_early,
+        )
+        options = make_options(
+            device,
+            loop,
+            clear_data_dist_inputs,
+            loader_thread=loader_thread,
+            free_tensors=free_tensors,
+            dynamic=dynamic,
+        )
+        super().__init__(model, optimizer, custom_model_fwd, options)
+
+    def _schedule(self) -> Schedule:
+        return schedules.evaluation()

@@ -5,19 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 from . import ranks
-from .arguments import BatchIndex, NotInBatch, Stamp
+from .arguments import BatchIndex, NotInBatch, Sources, Stamp
+from .inputs import Arguments, Contents, NamedInput
 from .modes import Modes
 from .patches import Intercept
 from .plan import Call
 from .sites import Site
 from .step import Step
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+WRONG_INPUT = (
+    "its inputs= function gives other values than forward passes to it, or ones that need a "
+    "gradient or that forward changes in place"
+)
 
 
 def watch(
     step: Step,
     batch: BatchIndex,
+    named: Contents | None,
     site: Site,
     occurrence: int,
     arguments: Arguments,
@@ -25,11 +30,16 @@ def watch(
 ) -> tuple[Call, Any]:
     """Run the call, and return what all of its ranks agree may go ahead, and the result."""
     device = step.runtime.options.device
-    sources, why = None, site.why_ids_stay()
-    try:
-        sources = batch.locate(*arguments)
-    except NotInBatch as reason:
-        why = why or str(reason)
+    sources: Sources | NamedInput | None = None
+    why = site.why_ids_stay()
+    if named is not None:
+        sources = step.runtime.inputs[site.name, occurrence]
+        why = why or ("" if named.matches(arguments) else WRONG_INPUT)
+    else:
+        try:
+            sources = batch.locate(*arguments)
+        except NotInBatch as reason:
+            why = why or str(reason)
 
     before = Stamp(arguments)
     result, is_plain_chain = _observe(site.module, arguments, run)

@@ -144,7 +144,7 @@ class RowCache(Store):
     """
 
     def __init__(self, backing: MemoryStore | DiskFile, budget: int) -> None:
-        self._backing, self.shape, self.device = backing, backing.shape, CPU
+        self.backing, self.shape, self.device = backing, backing.shape, CPU
         self._row_bytes = 4 * (backing.shape.dim + backing.state_width)
         self._slot_bytes, self._budget = self._row_bytes + BYTES_PER_SLOT, budget
         self._capacity = min(budget // self._slot_bytes, backing.shape.rows, _MOST_SLOTS)
@@ -157,7 +157,7 @@ class RowCache(Store):
 
     def __reduce__(self) -> Any:
         self.flush()
-        return RowCache, (self._backing, self._budget), {"device": self.device}
+        return RowCache, (self.backing, self._budget), {"device": self.device}
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -169,11 +169,11 @@ class RowCache(Store):
 
     @property
     def steps(self) -> int:
-        return self._backing.steps
+        return self.backing.steps
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        self._backing.steps = steps
+        self.backing.steps = steps
 
     def open(self) -> None:
         if not self._opened:
@@ -181,10 +181,8 @@ class RowCache(Store):
                 if self.device == CPU:
                     size = self._capacity * self._slot_bytes
                     require_memory(self.shape.name, size, "Lower its cache_bytes.")
-                self._backing.open()
-                self._opened[:] = self._opened or [
-                    _Rows(self._backing, self._capacity, self.device)
-                ]
+                self.backing.open()
+                self._opened[:] = self._opened or [_Rows(self.backing, self._capacity, self.device)]
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[_Rows]:
@@ -194,7 +192,7 @@ class RowCache(Store):
                 yield self._opened[0]
 
     def acquire(self, rows: np.ndarray) -> Lease:
-        if isinstance(self._backing, DiskFile) and on_worker_thread():
+        if isinstance(self.backing, DiskFile) and on_worker_thread():
             claim_a_core()
         with self._turn() as cache:
             needed, slots, missing = cache.slots.pin(rows)
@@ -246,8 +244,8 @@ class RowCache(Store):
         with self._lock:
             self.open()
             self.flush()
-            weight, state = self._backing.whole()
-            if isinstance(self._backing, DiskFile):
+            weight, state = self.backing.whole()
+            if isinstance(self.backing, DiskFile):
                 return weight, state
             # A view would follow evictions but not the cached rows, and so be of no one step.
             require_memory(
@@ -257,7 +255,7 @@ class RowCache(Store):
 
     def overwrite(self, weight: torch.Tensor, state: torch.Tensor) -> None:
         with self._turn() as cache:
-            self._backing.overwrite(weight, state)
+            self.backing.overwrite(weight, state)
             cache.slots.changed[:] = False
             # Batches in flight have leases, so the rows are read again into the slots they have.
             slots = np.flatnonzero(cache.slots.rows_in(np.arange(self._capacity)) >= 0)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -28,12 +29,12 @@ class DiskFile:
         self, shape: Shape, optimizer: str, state_width: int, seed: int, folder: Path
     ) -> None:
         self.shape, self.state_width, self.steps = shape, state_width, 0
-        self._optimizer, self._seed, self._limit = optimizer, seed, bound(shape.rows)
+        self._optimizer, self.seed, self._limit = optimizer, seed, bound(shape.rows)
         self._rows, self._header, self._mark = (
             folder / f"{shape.name}.{ending}" for ending in ("rows", "json", "dirty")
         )
         self._size = 4 * shape.rows * (shape.dim + state_width)
-        self._descriptor = -1
+        self.descriptor = -1
         self._is_marked, self._saved_steps = False, 0
 
     def __reduce__(self) -> Any:
@@ -42,8 +43,8 @@ class DiskFile:
             "state_dict(), or flush() it and copy its files."
         )
 
-    def open(self) -> None:
-        if self._descriptor >= 0:
+    def open(self, to_rewrite: bool = False) -> None:
+        if self.descriptor >= 0:
             return
         with self._explained("open"), contextlib.ExitStack() as on_failure:
             self._rows.parent.mkdir(parents=True, exist_ok=True)
@@ -60,16 +61,16 @@ class DiskFile:
             if not self._header.exists() and not os.fstat(descriptor).st_size:
                 self.steps = 0
                 self._write_header()
-            self._read_header()
+            self._read_header(allow_mark=to_rewrite)
             if not os.fstat(descriptor).st_size and not self.steps:
                 os.ftruncate(descriptor, self._size)
-            if (size := os.fstat(descriptor).st_size) != self._size:
+            if (size := os.fstat(descriptor).st_size) != self._size and not to_rewrite:
                 raise StorageError(
                     f"{self._rows} has {size:,} bytes, not {self._size:,}. Restore it from a copy."
                 )
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
             on_failure.pop_all()
-        self._descriptor = descriptor
+        self.descriptor = descriptor
 
     def _identity(self) -> dict[str, Any]:
         return {"rows": self.shape.rows, "dim": self.shape.dim, "optimizer": self._optimizer}
@@ -78,13 +79,13 @@ class DiskFile:
         header = {"format_version": FORMAT_VERSION, **self._identity()}
         draft = self._header.with_suffix(".json.new")
         with open(draft, "w") as file:
-            json.dump({**header, "seed": self._seed, "steps": self.steps}, file)
+            json.dump({**header, "seed": self.seed, "steps": self.steps}, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._header)
         self._saved_steps = self.steps
 
-    def _read_header(self) -> None:
+    def _read_header(self, allow_mark: bool) -> None:
         try:
             header = json.loads(self._header.read_bytes())
             if header["format_version"] != FORMAT_VERSION:
@@ -104,12 +105,13 @@ class DiskFile:
                 f"{self._rows} holds a table with {found}, not {self._identity()}. Describe the "
                 "table as it was, or give it another path."
             )
-        if self._mark.exists():
+        if self._mark.exists() and not allow_mark:
             raise StorageError(
                 f"The last process that wrote {self._rows} ended without a flush, so its rows are "
-                f"from different steps. To go on with them all the same, delete {self._mark}."
+                "from different steps. Load a checkpoint, or to go on with them all the same, "
+                f"delete {self._mark}."
             )
-        self._seed, self.steps, self._saved_steps = seed, steps, steps
+        self.seed, self.steps, self._saved_steps = seed, steps, steps
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
@@ -146,7 +148,7 @@ class DiskFile:
             self._check(records.write_rows, rows, weight, state, at)
 
     def _check(self, transfer: Any, *arrays: np.ndarray) -> None:
-        if number := transfer(self._descriptor, self._seed, self._limit, *arrays):
+        if number := transfer(self.descriptor, self.seed, self._limit, *arrays):
             raise OSError(number, os.strerror(number))
 
     def _blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
@@ -158,40 +160,68 @@ class DiskFile:
 
     def whole(self) -> tuple[torch.Tensor, torch.Tensor]:
         name, rows, dim = self.shape
-        require_memory(name, self._size, "Its files are its checkpoint: flush(), and copy them.")
+        require_memory(name, self._size, "Use embedline.trainer.save_checkpoint.")
         weight, state = zeros(rows, dim), zeros(rows, self.state_width)
-        with self._explained("read"), open(self._descriptor, "rb", closefd=False) as file:
+        with self._explained("read"), open(self.descriptor, "rb", closefd=False) as file:
             file.seek(0)
             for part, block in self._blocks():
                 if file.readinto(block.data) != block.nbytes:
                     raise OSError(errno.EIO, "it was cut short")
-                records.toggle_initial(block, dim, self._seed, self._limit, part.start)
+                records.toggle_initial(block, dim, self.seed, self._limit, part.start)
                 weight.numpy()[part], state.numpy()[part] = block[:, :dim], block[:, dim:]
         return weight, state
 
     def overwrite(self, weight: torch.Tensor, state: torch.Tensor) -> None:
         dim = self.shape.dim
-        with self._explained("write"), open(self._descriptor, "wb", closefd=False) as file:
+        with self._explained("write"), open(self.descriptor, "wb", closefd=False) as file:
             self._begin_writing()
             file.seek(0)
             for part, block in self._blocks():
                 torch.from_numpy(block)[:, :dim] = weight[part]
                 torch.from_numpy(block)[:, dim:] = state[part]
-                records.toggle_initial(block, dim, self._seed, self._limit, part.start)
+                records.toggle_initial(block, dim, self.seed, self._limit, part.start)
                 file.write(block.data)
+
+    @contextlib.contextmanager
+    def rewritten(self, seed: int, steps: int) -> Iterator[None]:
+        """Start from untouched rows, whatever state a crash has left. The files must be closed."""
+        self.open(to_rewrite=True)
+        try:
+            with self._explained("write"):
+                self._begin_writing()
+                os.ftruncate(self.descriptor, 0)
+                os.ftruncate(self.descriptor, self._size)
+            self.seed, self.steps = seed, steps
+            yield
+            self.commit()
+        finally:
+            self.close()
+
+    def write_records(self, rows: np.ndarray, records: np.ndarray) -> None:
+        """Write records as the file has them. `rows` ascend."""
+        starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1).tolist()
+        with self._explained("write"):
+            for first, last in itertools.pairwise([*starts, len(rows)]):
+                data, offset = (
+                    records[first:last].data.cast("B"),
+                    int(rows[first]) * records[0].nbytes,
+                )
+                while data:
+                    written = os.pwrite(self.descriptor, data, offset)
+                    data, offset = data[written:], offset + written
 
     def commit(self) -> None:
         """Make what was written durable, and mark the files as whole."""
         if self._is_marked or self.steps != self._saved_steps:
             with self._explained("write"):
-                os.fsync(self._descriptor)
+                os.fsync(self.descriptor)
                 self._write_header()
                 self._mark.unlink(missing_ok=True)
                 self._sync_folder()
             self._is_marked = False
 
     def close(self) -> None:
-        if self._descriptor >= 0:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a forked loader shares the descriptor
-            os.close(self._descriptor)
-            self._descriptor = -1
+        if self.descriptor >= 0:
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # a forked loader shares the descriptor
+            os.close(self.descriptor)
+            self.descriptor = -1

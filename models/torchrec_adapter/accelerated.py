@@ -5,7 +5,7 @@ import ctypes
 import logging
 import mmap
 from collections import defaultdict
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +20,14 @@ from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddin
 from torchrec.distributed.types import ShardedModule
 
 from embedline.pipelines.sites import find_sites
+from embedline.pipelines.torchrec_adapter import table_kernels
 
 from ..embedding_tables import EmbeddingTables
 from ..kernels.bags import Feature, Shape, pooled_bags, single_bags
 from ..storage.store import Store
-from ..table_group import HeldGradients, Request, pooled_lookup
+from ..table_group import Owner, Request, pooled_lookup
 from ..table_optimizer import TableOptimizer
+from ..table_updates import TableUpdates
 from .sharded_tables import check_before_sending, when_ids_arrive
 
 logger = logging.getLogger("embedline.models")
@@ -37,20 +39,17 @@ _SUM, _MEAN, _NOT_POOLED = range(3)
 _MADV_COLLAPSE = 25
 
 
-class _Lookup:
+class _Lookup(Owner):
     """Takes the place of `forward` in one of TorchRec's fused kernels."""
-
-    learns = True
 
     def __init__(self, kernel: Any) -> None:
         self._kernel, self._operator = kernel, kernel.emb_module
         self._stores: list[Store] = []
         self._address: tuple[int, ...] = ()
         self._has_warned = False
-        self.held: HeldGradients | None = None
 
     @property
-    def training(self) -> bool:
+    def training(self) -> bool:  # type: ignore[override]
         return bool(self._kernel.training)
 
     def current_optimizer(self) -> TableOptimizer:
@@ -58,7 +57,7 @@ class _Lookup:
         lr, eps = float(operator.learning_rate_tensor), operator.optimizer_args.eps
         return TableOptimizer(_OPTIMIZERS[operator.optimizer.name], lr, eps=eps)
 
-    def stores(self) -> list[Store]:
+    def _local_stores(self) -> list[Store]:
         operator = self._operator
         address = operator.weights_host.data_ptr(), operator.momentum1_host.data_ptr()
         if address != self._address:
@@ -76,7 +75,7 @@ class _Lookup:
         return self._stores
 
     def request(self, features: Any) -> Request:
-        stores, pooling = self.stores(), int(self._operator.pooling_mode)
+        stores, pooling = self._local_stores(), int(self._operator.pooling_mode)
         tables = zip(features.keys(), self._operator.feature_table_map, strict=True)
         served = [Feature(key, table, pooling == _MEAN) for key, table in tables]
         shapes, ids = [store.shape for store in stores], features.values().numpy()
@@ -154,10 +153,9 @@ def _names(kernel: Any) -> str:
     return ", ".join(dict.fromkeys(table.name for table in kernel.config.embedding_tables))
 
 
-def _kernels(module: nn.Module) -> Iterator[Any]:
-    lookups = {id(x): x for part in module.modules() for x in vars(part).get("_lookups", ())}
-    for lookup in lookups.values():
-        yield from getattr(getattr(lookup, "module", lookup), "_emb_modules", ())
+def _table_updates(module: nn.Module) -> TableUpdates:
+    forwards = (vars(kernel).get("forward") for kernel in table_kernels(module))
+    return TableUpdates([forward for forward in forwards if isinstance(forward, _Lookup)])
 
 
 def _collection(module: Any) -> Any:
@@ -207,7 +205,7 @@ def accelerate(model: nn.Module) -> None:
         )
     for site in _sharded_modules(model):
         collection = _collection(site.module)
-        for kernel in _kernels(site.module):
+        for kernel in table_kernels(site.module):
             why = (
                 _why_not(kernel.emb_module)
                 if collection
@@ -221,6 +219,7 @@ def accelerate(model: nn.Module) -> None:
                 _use_huge_pages(kernel.emb_module.momentum1_host)
         if collection is not None:
             collection.input_dist = _InputDist(collection)
+            site.module._table_updates = partial(_table_updates, site.module)
 
 
 def accelerated_lookups(model: nn.Module) -> tuple[list[Any], list[Any]]:
@@ -228,7 +227,7 @@ def accelerated_lookups(model: nn.Module) -> tuple[list[Any], list[Any]]:
     lookups, groups = [], []
     for site in _sharded_modules(model):
         groups.append(site.group)
-        for kernel in _kernels(site.module):
+        for kernel in table_kernels(site.module):
             if isinstance(forward := vars(kernel).get("forward"), _Lookup):
                 lookups.append(forward)
             elif hasattr(kernel, "fused_optimizer"):

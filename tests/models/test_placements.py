@@ -266,7 +266,7 @@ def test_a_100_gb_table_starts_at_once(tmp_path):
     assert torch.equal(module(ids).values(), first - 1)
     size = (tmp_path / "a.rows").stat()
     assert size.st_size > 100e9 and size.st_blocks * 512 < 1e7
-    with pytest.raises(StorageError, match="Its files are its checkpoint"):
+    with pytest.raises(StorageError, match="save_checkpoint"):
         module.state_dict()
     with pytest.raises(StorageError, match='placement="disk"'):
         EmbeddingTables([Table("a", 10**12, 64)]).open()

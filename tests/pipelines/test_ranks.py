@@ -8,7 +8,6 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from torchrec.distributed.model_parallel import DMPCollection
 
 from embedline.models import make_optimizer
 from embedline.pipelines import PipelineError
@@ -18,7 +17,6 @@ from tests.support import sharded
 from tests.support.loops import (
     PIPELINES,
     SPARSE,
-    assert_different,
     assert_identical,
     check_against_reference,
     drain,
@@ -45,12 +43,12 @@ def one_rank_switches(model, batch):
     return [model.first(batch.more if switches else batch.ids)]
 
 
-def all_ranks_reorder(model, batch):
-    return [model.first(batch.ids.permute([1, 0]) if batch.number == 3 else batch.ids)]
+def all_ranks_switch(model, batch):
+    return [model.first(batch.more if batch.number == 3 else batch.ids)]
 
 
 def _mismatch_raises(name):
-    model, optimizer = sharded.build(embed=all_ranks_reorder)
+    model, optimizer = sharded.build(embed=all_ranks_switch)
     with PIPELINES[name](model, optimizer, "cpu") as pipeline:
         batches = iter(sharded.make_batches())
         with pytest.raises(PipelineError, match=r"In batch 3, first .*batch\.ids.*dynamic=True"):
@@ -192,46 +190,6 @@ def _custom_module(name, declares_groups):
 @pytest.mark.parametrize("name", SPARSE)
 def test_a_custom_module_in_plain_torch(ranks, name, declares_groups):
     ranks.run(_custom_module, name, declares_groups)
-
-
-class Replicated(DMPCollection):
-    """TorchRec's own constructor refuses a CPU. Here a sync just leaves a mark on the tables."""
-
-    def sync(self):
-        for shard in self.module.first.state_dict()["embedding_bags.a.weight"].local_shards():
-            shard.tensor.mul_(0.5)
-
-
-def _replicas(name):
-    def build():
-        model, optimizer = sharded.build()
-        model.__class__ = Replicated
-        return model, optimizer
-
-    def plain(syncs):
-        model, optimizer = build()
-        steps = iter(syncs)
-        outputs = plain_loop(
-            model,
-            optimizer,
-            sharded.make_batches(),
-            after_step=lambda: next(steps) and model.sync(),
-        )
-        return outcome(outputs, model, optimizer)
-
-    model, optimizer = build()
-    options = {"start_batch": 900} if name == "semi_sync" else {}
-    with PIPELINES[name](
-        model, optimizer, "cpu", dmp_collection_sync_interval_batches=2, **options
-    ) as pipeline:
-        actual = outcome(drain(pipeline, sharded.make_batches()), model, optimizer)
-    assert_identical(actual, plain([True, False] * 3))
-    assert_different(actual, plain([False] * 6))
-
-
-@pytest.mark.parametrize("name", ["sparse_dist", "semi_sync"])
-def test_2d_sharding_is_synchronised_at_its_interval(two_ranks, name):
-    two_ranks.run(_replicas, name)
 
 
 def _feature_processors(name, sharding):

@@ -1,10 +1,13 @@
+from dataclasses import replace
+
 import pytest
 
 from embedline.pipelines import schedules
 from embedline.pipelines import stages as s
+from embedline.pipelines.loading import copy, load
 from embedline.pipelines.schedule import IDS, LOADER, MAIN, Row, Schedule, Stage
 
-LOAD, COPY, FORWARD = Row(s.load, 1, LOADER), Row(s.copy, 1, LOADER), Row(s.forward, 0, MAIN)
+LOAD, COPY, FORWARD = Row(load, 1, LOADER), Row(copy, 1, LOADER), Row(s.forward, 0, MAIN)
 
 
 @pytest.mark.parametrize(
@@ -12,12 +15,12 @@ LOAD, COPY, FORWARD = Row(s.load, 1, LOADER), Row(s.copy, 1, LOADER), Row(s.forw
     [
         ([LOAD, FORWARD], "forward reads batch before"),
         ([COPY, LOAD, FORWARD], "copy reads host_batch before"),
-        ([LOAD, Row(s.copy, 2, LOADER)], "copy reads host_batch before"),
+        ([LOAD, Row(copy, 2, LOADER)], "copy reads host_batch before"),
         ([LOAD, COPY, Row(s.forward, 1, MAIN)], "forward cannot run at offset 1"),
-        ([LOAD, Row(s.load, 2, LOADER)], "Two stages write host_batch"),
+        ([LOAD, Row(replace(load), 2, LOADER)], "Two stages write host_batch"),
         ([Row(s.zero_grad, 0, MAIN)] * 2, "two rows"),
-        ([Row(s.optimizer, 0, MAIN, after=((s.load, 1),)), LOAD], "waits for load"),
-        ([Row(Stage("odd", s.load.bind, writes=("typo",)), 0, MAIN)], "typo, which is no field"),
+        ([Row(s.optimizer, 0, MAIN, after=((load, 1),)), LOAD], "waits for load"),
+        ([Row(Stage("odd", load.bind, writes=("typo",)), 0, MAIN)], "typo, which is no field"),
     ],
 )
 def test_a_table_that_cannot_run_is_refused(rows, message):
@@ -27,7 +30,7 @@ def test_a_table_that_cannot_run_is_refused(rows, message):
 
 def test_frees_follow_from_reads():
     users = schedules.semi_sync().users
-    assert users["batch"] == {s.copy, s.exchange_sizes, s.forward_from_embeddings}
+    assert users["batch"] == {copy, s.exchange_sizes, s.forward_from_embeddings}
     assert users["dist_inputs"] == {s.receive_ids, s.lookup, s.forward_from_embeddings}
     assert "output" not in users
 

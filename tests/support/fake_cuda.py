@@ -16,13 +16,18 @@ from torch.utils._pytree import tree_leaves
 from embedline.pipelines import streams
 
 
+class Event(dict):
+    def synchronize(self):
+        pass
+
+
 class Stream:
     def __init__(self, name):
         self.name = name
         self.clock = {self: 0}
 
     def record_event(self):
-        return dict(self.clock)
+        return Event(self.clock)
 
     def wait_event(self, event):
         for stream, time in event.items():

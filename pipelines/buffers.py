@@ -1,0 +1,127 @@
+"""Noticing that a loader has overwritten a batch that is still in flight.
+
+Shared memory alone proves nothing (a cycled batch, a constant), and NumPy writes leave no trace in
+a tensor's version. So the values are compared, by sample.
+"""
+
+import bisect
+import copy
+import dataclasses
+import itertools
+import types
+import weakref
+import zlib
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from . import nests
+from . import torchrec_adapter as torchrec
+
+_SAMPLE = 1024
+
+
+class _Mark:
+    """Where a tensor lies and what it holds. It does not keep the tensor alive."""
+
+    def __init__(self, path: nests.Path, tensor: torch.Tensor) -> None:
+        self.path, self._tensor = path, weakref.ref(tensor)
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        start = tensor.data_ptr()
+        self.span = start, start + (last + 1) * tensor.element_size()
+        self._version, self.digest = _version(tensor), _digest(tensor)
+
+    def accept_changes(self) -> None:
+        """What the model has done to its batch is not the loader's doing."""
+        tensor = self._tensor()
+        if tensor is not None and (self._version is None or self._version != tensor._version):
+            self._version, self.digest = _version(tensor), _digest(tensor)
+
+    def has_changed(self) -> bool:
+        if (tensor := self._tensor()) is None:
+            return False
+        return _digest(tensor) != self.digest or (
+            not tensor.is_cpu and _version(tensor) != self._version
+        )
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def _digest(tensor: torch.Tensor) -> int:
+    if not tensor.is_cpu:  # reading it would stall the host
+        return 0
+    try:
+        values = tensor.numpy()
+    except (TypeError, RuntimeError):  # it needs a gradient, or has a type that NumPy lacks
+        values = tensor.detach().float().numpy()
+    return zlib.crc32(values.flat[:: values.size // _SAMPLE | 1].data)
+
+
+def _marks(batch: Any) -> list[_Mark]:
+    found: list[tuple[nests.Path, Any]] = []
+    for path, node in nests.walk(batch, torchrec.is_jagged):
+        if torchrec.is_jagged(node):
+            found += [(path, part) for part in torchrec.jagged_tensors(node)]
+        elif type(node) is torch.Tensor:
+            found.append((path, node))
+    return [
+        _Mark(path, t)
+        for path, t in found
+        if t.layout == torch.strided and not (t.is_nested or t.is_quantized) and t.numel()
+    ]
+
+
+class Buffers:
+    """The memory of the last `depth` batches, which may all be in use."""
+
+    def __init__(self, depth: int) -> None:
+        self.depth = depth
+        self._recent: deque[tuple[int, list[_Mark]]] = deque(maxlen=depth)
+        self.problem = ""
+
+    def of_last(self, batches: int) -> "Buffers":
+        rest = Buffers(self.depth)
+        if batches:
+            rest._recent.extend([entry for entry in self._recent if entry[1]][-batches:])
+        return rest
+
+    def _in_flight(self) -> Iterable[tuple[int, _Mark]]:
+        return ((index, mark) for index, marks in self._recent for mark in marks)
+
+    def before_loading(self) -> None:
+        for _, mark in self._in_flight():
+            mark.accept_changes()
+
+    def add(self, index: int, batch: Any) -> int:
+        """Note a new batch, set `problem` if it took the place of another, and return a digest."""
+        marks = _marks(batch)
+        spans = sorted(mark.span for mark in marks)
+        ends = list(itertools.accumulate((end for _, end in spans), max))
+        for earlier, old in self._in_flight():
+            start, end = old.span
+            before = bisect.bisect_left(spans, (end,))
+            if before and ends[before - 1] > start and not self.problem and old.has_changed():
+                self.problem = (
+                    f"The loader wrote batch {index} into the memory of batch {earlier} "
+                    f"({nests.describe(old.path)}), which was still in flight, so that batch's "
+                    "step may have seen wrong data. Yield new tensors (clone() or copy() a buffer "
+                    f"that is reused), or use at least {self.depth + 1} buffers in turn."
+                )
+        self._recent.append((index, marks))
+        return zlib.crc32(repr([mark.digest for mark in marks]).encode())
+
+
+def with_own_containers(node: Any) -> Any:
+    """Copy the containers of a batch, not its tensors: a loader may refill the same dict."""
+    if type(node) in (dict, list) and nests.is_bulk(node):
+        return copy.copy(node)
+    if type(node) is dict:
+        return {key: with_own_containers(item) for key, item in node.items()}
+    if type(node) in (list, tuple):
+        return type(node)(map(with_own_containers, node))
+    is_record = dataclasses.is_dataclass(type(node)) or type(node) is types.SimpleNamespace
+    return copy.copy(node) if is_record else node

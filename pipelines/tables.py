@@ -1,0 +1,152 @@
+"""What a step policy can do with a model's tables: hold their updates back, or freeze them."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from . import torchrec_adapter as torchrec
+from .data_parallel import plain_names
+from .sites import Site, is_fused
+
+
+class TableUpdates(Protocol):
+    """One pipeline's handle on the tables of a module, from its `_table_updates()`."""
+
+    names: Collection[str]
+    """The tables of this rank that it covers."""
+
+    def engage(self, hold: bool, frozen: Collection[str]) -> None:
+        """Until `release()`, backward sums gradients here if `hold`, and passes over `frozen`."""
+
+    def release(self) -> None: ...
+
+    def gradients(self) -> list[torch.Tensor]:
+        """Return what is held. It may be changed in place."""
+
+    def apply(self) -> None: ...
+
+    def drop(self) -> None: ...
+
+    def state_dict(self) -> Any:
+        """Return what is held."""
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+    def at_present_rate(self) -> contextlib.AbstractContextManager[None]:
+        """Return a scope in which backward uses today's learning rate, not the lookup's."""
+
+    def rate_groups(self) -> list[dict[str, Any] | None]:
+        """Return the parameter groups that set the learning rates; None for a fixed one."""
+
+
+_engaged: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Tables]]" = weakref.WeakKeyDictionary()
+
+
+class Tables:
+    """All tables of a model that backward updates."""
+
+    def __init__(self, sites: Sequence[Site]) -> None:
+        self._sites = sites
+        self.handles: dict[str, TableUpdates] = {
+            site.name: site.module._table_updates()
+            for site in sites
+            if hasattr(site.module, "_table_updates")
+        }
+        self._frozen: dict[str, set[str]] = {site.name: set() for site in sites}
+        self._undo: contextlib.ExitStack | None = None
+
+    def out_of_reach(self, model: nn.Module) -> list[str]:
+        """Say what backward updates on this rank that cannot be held."""
+        found, inside = [], set()
+        for site in self._sites:
+            inside.update(site.module.modules())
+            covered = self.handles[site.name].names if site.name in self.handles else ()
+            trained = [p for p in site.module.parameters() if p.requires_grad]
+            if torchrec.is_torchrec_module(site.module):
+                tables = [
+                    name for name in torchrec.fused_tables(site.module) if name not in covered
+                ]
+                found += [f"fbgemm updates table {name} of {site.name}" for name in tables]
+            elif site.name not in self.handles and (not trained or any(map(is_fused, trained))):
+                found.append(f"{site.name} updates its own table")
+        for path, module in plain_names(model):
+            if module not in inside and any(p is not None and is_fused(p) for p in _own(module)):
+                found.append(f"a hook updates a parameter of {path or 'the model'}")
+        return found
+
+    def unscheduled(self, groups: Sequence[dict[str, Any]]) -> list[str]:
+        """Name the modules with a table whose learning rate is in none of `groups`."""
+        known = set(map(id, groups))
+
+        def rate_groups(site: Site) -> list[Any]:
+            fused = torchrec.fused_optimizers(site.module)
+            own = self.handles[site.name].rate_groups() if site.name in self.handles else []
+            return [*own, *(group for each in fused for group in each.param_groups)]
+
+        return [site.name for site in self._sites if not known >= set(map(id, rate_groups(site)))]
+
+    def take_over(self) -> None:
+        """Free the tables from another pipeline's policy."""
+        for site in self._sites if _engaged else ():
+            other = _engaged[site.module]() if site.module in _engaged else None
+            if other is not None and other is not self:
+                other.release()
+
+    @property
+    def is_engaged(self) -> bool:
+        return self._undo is not None
+
+    def engage(
+        self, hold: bool, frozen: dict[str, set[str]], await_updates: Callable[[], None]
+    ) -> None:
+        self.release()
+        await_updates()
+        with contextlib.ExitStack() as undo:
+            for site in self._sites:
+                (names := self._frozen[site.name]).update(frozen.get(site.name, ()))
+                undo.callback(names.clear)
+                if handle := self.handles.get(site.name):
+                    handle.engage(hold, names)
+                    undo.callback(handle.release)
+                for hook in torchrec.freeze_fused_tables(site.module, names):
+                    undo.callback(hook.remove)
+                _engaged[site.module] = weakref.ref(self)
+                undo.callback(_engaged.pop, site.module, None)
+            undo.callback(await_updates)
+            self._undo = undo.pop_all()
+
+    def release(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo.close()
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [total for handle in self.handles.values() for total in handle.gradients()]
+
+    def apply(self) -> None:
+        for handle in self.handles.values():
+            handle.apply()
+
+    def drop(self) -> None:
+        for handle in self.handles.values():
+            handle.drop()
+
+    def at_present_rate(self) -> contextlib.AbstractContextManager[None]:
+        scopes = [handle.at_present_rate() for handle in self.handles.values()]
+
+        @contextlib.contextmanager
+        def all_of_them() -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for scope in scopes:
+                    stack.enter_context(scope)
+                yield
+
+        return all_of_them()
+
+
+def _own(module: nn.Module) -> Any:
+    return module._parameters.values()

@@ -1,0 +1,238 @@
+"""From losses to an optimizer step: accumulating, scaling, clipping, skipping and freezing."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .context import TrainPipelineContext
+from .data_parallel import Replicas
+from .failures import on_every_rank
+from .freezing import Freezing
+from .gradients import DenseGradients, squared_norm, tell_scaler
+from .options import Options
+from .protocol import PipelineError
+from .sites import find_sites
+from .tables import Tables
+from .window import Window, count_rows
+
+if TYPE_CHECKING:
+    from .runtime import Runtime
+    from .step import Step
+
+logger = logging.getLogger("embedline.pipelines")
+
+
+class Updater:
+    """All that it decides, it decides alike on every rank."""
+
+    def __init__(self, model: nn.Module, optimizer: Any, options: Options) -> None:
+        self._model, self._optimizer, self._options = model, optimizer, options
+        self._sites = find_sites(model)
+        self._freezing = Freezing(model, self._sites, options.freeze)
+        self._needs_norm = bool(options.clip_norm or options.grad_scaler)
+        self._defers = self._needs_norm or options.accumulate > 1
+        self.holds = self._defers and not options.dense_only
+        """Whether the tables' updates wait for the optimizer's step."""
+        self.tables = Tables(self._sites)
+        self.replicas = Replicas(model)
+        self._dense = DenseGradients(optimizer, self._sites if self._defers else (), self.replicas)
+        self._is_checked = False
+        self.window = Window()
+        self.closes = True
+        """Whether the present batch is the last of its window."""
+        self._rows: int | None = None
+        self.steps = self.skipped = 0
+        self.grad_norm: float | None = None
+
+    def serves(self, model: nn.Module) -> bool:
+        return model is self._model
+
+    def prepare(self, runtime: "Runtime", looks_ahead: bool) -> None:
+        """Before each training batch, put the tables in the state that it needs."""
+        if not self._is_checked:
+            self._check_tables(runtime, looks_ahead)
+            self._is_checked = True
+        self.tables.take_over()
+        if self._freezing.move_to(self.steps):
+            self.tables.release()
+        if (self.holds or self._freezing.tables) and not self.tables.is_engaged:
+            runtime.on_detach = self.tables.release
+            self.tables.engage(self.holds, self._freezing.tables, runtime.await_updates)
+
+    def _check_tables(self, runtime: "Runtime", looks_ahead: bool) -> None:
+        options = self._options
+        if not (self._defers or options.scheduler or options.freeze):
+            return
+        if not (self.window.batches or self.tables.is_engaged):
+            self.tables = Tables(self._sites)  # accelerate() may have come after the constructor
+        needs = {
+            "grad_scaler": options.grad_scaler,
+            "accumulate": options.accumulate > 1 and self.holds,
+            "clip_norm": options.clip_norm and self.holds,
+            "scheduler": options.scheduler and looks_ahead and not options.dense_only,
+        }
+        option = next((name for name, is_given in needs.items() if is_given), None)
+        problem = ""
+        if option and (fused := self.tables.out_of_reach(self._model)):
+            other_way = {
+                "grad_scaler": "Or use autocast=torch.bfloat16, which needs no scaler",
+                "scheduler": "Or pass dense_only=True to accept the tables' rate one step late",
+            }.get(option, "Or pass dense_only=True: then each batch updates the tables by itself")
+            problem = (
+                f"{option} cannot reach the tables: {fused[0]} inside backward. Call "
+                "embedline.models.accelerate(model), which logs why a table stays on fbgemm, or "
+                f"use EmbeddingTables. {other_way}."
+            )
+        elif options.scheduler and not options.dense_only:
+            groups = [group for each in options.scheduler for group in each.optimizer.param_groups]
+            if fixed := self.tables.unscheduled(groups):
+                problem = (
+                    f"The scheduler's optimizer lacks the learning rate of {fixed[0]}. Build it "
+                    "with embedline.models.make_optimizer, or pass dense_only=True."
+                )
+        problems = runtime.peers.channel("steps").gather(problem) if runtime.peers else [problem]
+        if any(problems):
+            raise on_every_rank(PipelineError(next(filter(None, problems))))
+
+    def begin(self, is_last_of_epoch: bool) -> None:
+        self.closes = is_last_of_epoch or self.window.batches + 1 >= self._options.accumulate
+
+    @contextlib.contextmanager
+    def round_forward(self, training: bool, batch: Any) -> Iterator[None]:
+        options = self._options
+        with contextlib.ExitStack() as scopes:
+            if training and options.accumulate > 1:
+                self._rows = (options.count_rows or count_rows)(batch)
+            if training:
+                scopes.enter_context(self.replicas.round_forward(averages=self.closes))
+            if options.autocast:
+                scopes.enter_context(torch.autocast(options.device.type, options.autocast))
+            yield
+
+    def backward(self, runtime: "Runtime", context: TrainPipelineContext) -> None:
+        options, loss = self._options, context.losses.sum(dim=0)
+        factor = self.window.add(self._rows, context.losses, options) * (not context.is_padding)
+        if options.non_finite and not self.window.is_spoiled:
+            self._check_loss(runtime, context, loss)
+        if self.window.is_spoiled:
+            return
+        if factor != 1:
+            loss = loss * factor
+        if options.grad_scaler:
+            loss = options.grad_scaler.scale(loss)
+        try:
+            loss.backward()
+        except BaseException:
+            self.drop_window(runtime, "its backward failed")
+            raise
+
+    def _check_loss(
+        self, runtime: "Runtime", context: TrainPipelineContext, loss: torch.Tensor
+    ) -> None:
+        is_bad = not (context.is_padding or torch.isfinite(loss).all())
+        peers, where = runtime.peers, ""
+        if peers:
+            (culprit,) = peers.channel("steps").highest([peers.rank if is_bad else -1])
+            is_bad, where = culprit >= 0, f" on rank {culprit}"
+        if is_bad:
+            self.window.is_spoiled = True
+            self._skip(runtime, f"The loss of batch {context.index} is not finite{where}")
+
+    def _skip(self, runtime: "Runtime", why: str) -> None:
+        self.skipped += 1
+        if self._options.non_finite == "skip":
+            logger.warning("%s, so the step is skipped (%d so far).", why, self.skipped)
+            return
+        self.drop_window(runtime)
+        raise on_every_rank(
+            PipelineError(
+                f"{why}. No weight was changed by it, and progress() can go on with the next "
+                "batch. Check the data and the learning rate, or pass non_finite='skip'."
+            )
+        )
+
+    def drop_window(self, runtime: "Runtime | None", why: str = "") -> None:
+        if why and self.window.batches and self._options.accumulate > 1:
+            logger.warning("The gradients of %d batches are dropped: %s.", self.window.batches, why)
+        self.window = Window()
+        if self.holds:
+            if runtime:
+                runtime.await_updates()
+            self.tables.drop()
+
+    def finish_epoch(self, step: "Step") -> None:
+        """Take the step of a window that was not known to be the last."""
+        if self.window.batches:
+            if not self.window.is_spoiled:
+                self.replicas.average_gradients()
+            self.take_step(step)
+
+    def take_step(self, step: "Step") -> None:
+        runtime = step.runtime
+        try:
+            if self.window.is_spoiled:
+                return
+            if self.holds:
+                runtime.await_updates()
+                runtime.check_updates()
+            with self._freezing.hidden_from(self._optimizer):
+                if self._defers and not self._adjust_gradients(runtime):
+                    return
+                if self.holds:
+                    self.tables.apply()
+                    runtime.let_lanes_follow()
+                step.update()
+        finally:
+            self.drop_window(runtime)
+        self.steps += 1
+        for scheduler in self._options.scheduler:
+            scheduler.step()
+
+    def _adjust_gradients(self, runtime: "Runtime") -> bool:
+        """Bring the window's sum to its true scale and clip it. Return whether it can be used."""
+        options, window, peers = self._options, self.window, runtime.peers
+        ranks, of_tables = peers.size if peers else 1, self.tables.gradients()
+        measures = self._needs_norm or options.non_finite
+        squares = self._dense.squared_norm(ranks) + squared_norm(of_tables) if measures else 0
+        weight = window.weight
+        if peers:
+            squares, weight = peers.channel("steps").total([squares, weight])
+        factor = options.accumulate * ranks / weight if weight else 1
+        if options.grad_scaler:
+            factor /= options.grad_scaler.get_scale()
+            tell_scaler(options.grad_scaler, math.isfinite(squares), options.device)
+        if measures:
+            self.grad_norm = math.sqrt(squares) * factor
+            if not math.isfinite(squares):
+                if options.grad_scaler:  # an overflow, by which a scaler finds its range
+                    self.skipped += 1
+                else:
+                    self._skip(runtime, f"The gradient of step {self.steps} is not finite")
+                return False
+            factor *= min(1, (options.clip_norm or math.inf) / (self.grad_norm + 1e-6))
+        if factor != 1:
+            self._dense.scale(factor)
+            for total in of_tables:
+                total.mul_(factor)
+        return True
+
+    def window_state(self) -> dict[str, Any] | None:
+        if not self.window.batches:
+            return None
+        held = {name: handle.state_dict() for name, handle in self.tables.handles.items()}
+        return {"window": asdict(self.window), "dense": self._dense.state_dict(), "tables": held}
+
+    def load_window(self, state: dict[str, Any] | None) -> None:
+        self.drop_window(None)
+        if state is not None:
+            self.tables.release()
+            self.tables, self.window = Tables(self._sites), Window(**state["window"])
+            self._dense.load_state_dict(state["dense"])
+            for name, held in state["tables"].items():
+                self.tables.handles[name].load_state_dict(held)
