@@ -1,0 +1,62 @@
+"""A model's `state_dict()`, under names that no wrapper changes, and without our own tables."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from embedline.models import EmbeddingTables
+from embedline.pipelines.data_parallel import plain_names
+from embedline.pipelines.sites import find_sites
+from embedline.pipelines.torchrec_adapter import is_torchrec_module
+
+PREFIX = "model/"
+
+
+def own_tables(model: nn.Module) -> dict[str, EmbeddingTables]:
+    found = {m: name for name, m in plain_names(model) if isinstance(m, EmbeddingTables)}
+    return {name: module for module, name in found.items()}
+
+
+def sharded_by_hand(model: nn.Module) -> tuple[str, ...]:
+    """Return how the keys begin of custom modules that hold a part of a table on each rank."""
+    modules = {
+        site.module
+        for site in find_sites(model)
+        if site.group and not is_torchrec_module(site.module)
+    }
+    return tuple(f"{PREFIX}{n}{'.' * bool(n)}" for n, m in plain_names(model) if m in modules)
+
+
+class ModelState:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        with self._without_own_tables():
+            self._whole = model.state_dict()
+        wrapped = [n for n, m in plain_names(model) if isinstance(m, DistributedDataParallel)]
+        self._keys = {PREFIX + _plain(key, wrapped): key for key in self._whole}
+        self.entries = {plain: self._whole[key] for plain, key in self._keys.items()}
+
+    def load(self, entries: dict[str, Any]) -> None:
+        """Tensors were filled in place, but a module may hand out copies, or keep a cache."""
+        self._whole.update({key: entries[plain] for plain, key in self._keys.items()})
+        with self._without_own_tables():
+            self._model.load_state_dict(self._whole)
+
+    @contextlib.contextmanager
+    def _without_own_tables(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for tables in own_tables(self._model).values():
+                stack.enter_context(tables._left_out_of_state_dict())
+            yield
+
+
+def _plain(key: str, wrapped: list[str]) -> str:
+    key = key.replace("_orig_mod.", "")
+    for name in wrapped:
+        prefix = f"{name}." if name else ""
+        if key.startswith(f"{prefix}module."):
+            key = prefix + key.removeprefix(f"{prefix}module.")
+    return key
