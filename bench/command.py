@@ -67,6 +67,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--compare-freeing", action="store_true", help="also run ours with free_tensors=False")
     add("--accelerate", action="store_true", help="give our rows accelerate(model)")
     add("--kernel", action="store_true", help="time only the table kernels, against fbgemm's")
+    add("--soak", type=_at_least(10), nargs="?", const=10_000, metavar="STEPS",
+        help="only check that memory stays flat over a long run (default: %(const)s steps)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
 
     add = parser.add_argument_group("sizes (default: the workload's)").add_argument
@@ -142,6 +144,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     settings = Settings(**values)
     if not on_device and not settings.has_own_tables:
         raise BenchError(f"--placement {workload.placement} needs --model dlrm or --model dcn.")
+    if settings.soak and arguments.kernel:
+        raise BenchError("--soak and --kernel are two different runs. Leave one out.")
     if settings.accelerate and settings.has_own_tables:
         raise BenchError(
             f"The tables of {settings.model} are on our kernels. Leave out --accelerate."
@@ -160,7 +164,7 @@ def _check_writable(target: str, data: str | None) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Return 0, 1 if one of our pipelines failed or got another loss, or 2 if nothing ran."""
+    """Return 0, 1 if one of our pipelines failed, got another loss or grew, or 2 if nothing ran."""
     try:
         settings = _settings(arguments)
         if arguments.json not in (None, "-"):
@@ -169,10 +173,14 @@ def run(arguments: argparse.Namespace) -> int:
             from . import kernel  # the only path on which this process needs torch
 
             result, render = kernel.measure(settings), kernel.render
-        elif passes := launch.measure(settings):
-            result, render = report.build(settings, passes), report.render
-        else:  # under torchrun, rank 0 reports
+        elif not (passes := launch.measure(settings)):  # under torchrun, rank 0 reports
             return 0
+        elif settings.soak:
+            from . import soak
+
+            result, render = soak.build(settings, passes), soak.render
+        else:
+            result, render = report.build(settings, passes), report.render
         print(render(result), file=sys.stderr if arguments.json == "-" else sys.stdout)
         text = json.dumps(result, indent=2, allow_nan=False)
         if arguments.json == "-":

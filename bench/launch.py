@@ -38,7 +38,7 @@ def measure(settings: Settings) -> dict[str, Any] | None:
         _torchrun_store(),
         _link(settings.workload.link_gbit) as enter_link,
     ):
-        for name, environment in _PASSES.items():
+        for name, environment in ({"soak": {}} if settings.soak else _PASSES).items():
             job = Path(folder, name, "job.json")
             job.parent.mkdir()
             wait = passes["time"]["loader_seconds"] if passes else None

@@ -10,6 +10,15 @@ from typing import Any, Protocol
 import torch
 
 
+def _process_bytes(name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def memory_in_use(device: torch.device) -> int:
+    """Return the process's resident bytes, and on a GPU also those of its tensors there."""
+    return _process_bytes("VmRSS") + (torch.cuda.memory_allocated() if device.type == "cuda" else 0)
+
+
 class Meter(Protocol):
     def mark(self) -> None: ...
 
@@ -54,7 +63,7 @@ class PeakMemory:
     def _peak(self) -> int:
         if self._on_gpu:
             return torch.cuda.max_memory_allocated()
-        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+        return _process_bytes("VmHWM")
 
     def _reset(self) -> None:
         if self._on_gpu:

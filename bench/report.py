@@ -108,10 +108,10 @@ def render(report: dict[str, Any]) -> str:
         " | ".join([*map(str.ljust, cells[:-1], widths), cells[-1]])  # the last needs no padding
         for cells in table
     ]
-    return "\n".join([*_heading(report), "", *lines, "", *_notes(report)])
+    return "\n".join([*heading(report), "", *lines, "", *_notes(report)])
 
 
-def _mib(size: float) -> str:
+def mib(size: float) -> str:
     return f"{size / 2**20:.1f} MiB"
 
 
@@ -128,7 +128,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     return [
         row["name"],
         f"Runtime (P90): {row['runtime_p90_ms']:.1f} ms",
-        f"Memory (P90): {_mib(row['memory_p90_bytes'])}",
+        f"Memory (P90): {mib(row['memory_p90_bytes'])}",
         f"median {row['runtime_median_ms']:.1f} ms",
         f"{row['samples_per_second']:,.0f} samples/s",
         f"{row['speedup']:.2f}x ({low:.2f}-{high:.2f})",
@@ -136,7 +136,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
     ]
 
 
-def _heading(report: dict[str, Any]) -> list[str]:
+def heading(report: dict[str, Any]) -> list[str]:
     settings, environment = report["settings"], report["environment"]
     workload = settings["workload"]
     facts = [
@@ -157,7 +157,7 @@ def _heading(report: dict[str, Any]) -> list[str]:
         facts.append(f"{workload['files']} files")
     if workload["cache_fraction"]:
         size = 4 * workload["tables"] * workload["rows"] * workload["dim"]
-        facts.append(f"cache {_mib(workload['cache_fraction'] * size)} for {size / 1e9:.1f} GB")
+        facts.append(f"cache {mib(workload['cache_fraction'] * size)} for {size / 1e9:.1f} GB")
     if workload["link_gbit"]:
         facts.append(f"link {workload['link_gbit']:g} Gbit/s")
     if workload["loader_wait"]:
@@ -188,8 +188,8 @@ def _notes(report: dict[str, Any]) -> list[str]:
             hit_rate = cache["hits"] / max(1, cache["hits"] + cache["misses"])
             against = row.get("speed_against_ram")
             notes.append(
-                f"Cache, {row['name']}: {hit_rate:.1%} hits, {_mib(cache['bytes_read'])} read, "
-                f"{_mib(cache['bytes_written'])} written"
+                f"Cache, {row['name']}: {hit_rate:.1%} hits, {mib(cache['bytes_read'])} read, "
+                f"{mib(cache['bytes_written'])} written"
                 + (
                     "; {1:.2f}x ({0:.2f}-{2:.2f}) of all in RAM.".format(*against)
                     if against
@@ -204,5 +204,5 @@ def _notes(report: dict[str, Any]) -> list[str]:
             if is_twin and not other["free_tensors"]:
                 freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]
                 change = f" ({freed / held - 1:+.1%})" if held >= 2**20 else ""
-                notes.append(f"Freeing, {row['name']}: {_mib(held)} to {_mib(freed)}{change}.")
+                notes.append(f"Freeing, {row['name']}: {mib(held)} to {mib(freed)}{change}.")
     return notes

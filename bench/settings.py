@@ -80,6 +80,7 @@ class Settings:
     memory_steps: int
     rounds: int
     seed: int
+    soak: int | None = None
 
     @property
     def batches(self) -> int:

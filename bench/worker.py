@@ -25,7 +25,7 @@ from embedline.models.installation import InstallationError
 from embedline.pipelines import TrainPipeline
 from embedline.readers.criteo import DataError
 
-from . import torchrec_adapter
+from . import soak, torchrec_adapter
 from .contenders import PLAIN, Contender, contenders
 from .launch import under_torchrun
 from .loops import StaleLoop
@@ -61,11 +61,24 @@ class Pass:
             step = statistics.median(self._run(PLAIN, Clock, settings.steps)["readings"])
             self._loader_seconds = settings.workload.loader_wait * step / 1000
         runs = self._take_turns("time", Clock, settings.steps, settings.rounds)
+        stale = self._stale_losses(runs)
+        found = {"runs": runs, "stale_losses": stale, "loader_seconds": self._loader_seconds}
+        return {**found, **self._facts()}
+
+    def soak(self) -> dict[str, Any]:
+        memory: dict[str, list[Any]] = {}
+        ours = [each for each in self._contenders if each.source == "embedline"]
+        for each in tqdm(ours, "soak", unit="run", leave=False, disable=dist.get_rank() != 0):
+            with self._subjects.build(each.variant) as subject:
+                with each.running(subject, self._device) as pipeline:
+                    mine = soak.run(pipeline, subject, self._device, self._settings.soak or 0)
+                memory[each.name] = [None] * dist.get_world_size()
+                dist.all_gather_object(memory[each.name], mine, self._control)
+        return {"memory": memory, **self._facts()}
+
+    def _facts(self) -> dict[str, Any]:
         log = self._subjects.log
         return {
-            "runs": runs,
-            "stale_losses": self._stale_losses(runs),
-            "loader_seconds": self._loader_seconds,
             "data_rows": len(log.labels) if log else None,
             "own_batches": self._subjects.uses_own_batches,
             "environment": _environment(self._device),
@@ -214,7 +227,7 @@ def main(job: Path) -> int:
     torchrec_adapter.quieten()
     try:
         run = Pass(settings, _start_rank(settings, job), order["loader_seconds"] or 0, job.parent)
-        result = run.time() if order["pass"] == "time" else run.memory()
+        result = getattr(run, order["pass"])()
     except Exception as error:
         is_explained = isinstance(error, BenchError | DataError | InstallationError | StorageError)
         message = str(error) if is_explained else f"rank {rank} failed:\n{traceback.format_exc()}"
