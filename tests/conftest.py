@@ -26,6 +26,12 @@ def two_ranks():
         yield ranks
 
 
+@pytest.fixture(scope="session")
+def four_ranks():
+    with Ranks(4) as ranks:
+        yield ranks
+
+
 @pytest.fixture(params=["one_rank", "two_ranks"])
 def ranks(request):
     return request.getfixturevalue(request.param)

@@ -25,3 +25,10 @@ def test_custom_module_learns_without_torchrec(launcher, tmp_path):
 def test_the_readme_loop_runs(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert 0 < float(python("-c", code, cwd=tmp_path).stdout.split()[-1]) < 1
+
+
+def test_the_resumable_loop_ends_alike_after_a_restart(tmp_path):
+    whole = python(*TORCHRUN, "examples/resumable.py", tmp_path)
+    assert "Rank 0 ran out after 30 batches" in whole.stderr
+    resumed = python(*TORCHRUN, "examples/resumable.py", tmp_path).stdout  # from batch 80
+    assert len(whole.stdout.splitlines()) == 5 and resumed == whole.stdout.splitlines(True)[-1]

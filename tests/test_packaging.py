@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.commands import ROOT, python
 
-LAYERS = ["pipelines", "models", "readers", "bench", "cli"]
+LAYERS = ["pipelines", "models", "readers", "trainer", "bench", "cli"]
 
 
 def imports(path):

@@ -143,3 +143,25 @@ def test_disk_tables_are_compared_with_ram_and_leave_no_files(tmp_path):
 def test_the_kernels_alone():
     report = json.loads(python(SCRIPT, *TINY, "--kernel", "--json").stdout)
     assert report["ok"] and report["update_ms"].keys() == {"embedline", "fbgemm"}
+
+
+LEAKING = """
+from embedline.models import DLRM
+
+def make(setup):
+    model, kept = DLRM(list(setup.tables), top_mlp=(8,)), []
+    model.register_forward_hook(lambda *call: kept.append(b"x" * 2**16 * LEAKS))
+    return model
+"""
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_the_soak_tells_a_leak_from_flat_memory(leaks, tmp_path):
+    (tmp_path / "model.py").write_text(f"LEAKS = {leaks}{LEAKING}")
+    flags = ["--soak", 520, "--tables", 2, "--pipelines", "semi-sync", "--no-peers"]
+    result = python(
+        SCRIPT, *TINY, *flags, "--model", tmp_path / "model.py:make", "--json", status=int(leaks)
+    )
+    (row,) = json.loads(result.stdout)["results"]
+    assert row["flat"] != leaks and len(row["memory_bytes"]) == 10
+    assert ("GROWS" in result.stderr) == leaks

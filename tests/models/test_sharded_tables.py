@@ -4,42 +4,20 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from embedline.models import Batch, HeldUpdates, KeyedIds, shard
+from embedline.models import HeldUpdates, KeyedIds, shard
 from tests.support.loops import PIPELINES, assert_identical, drain, outcome, plain_loop, reference
-from tests.support.ranks import Ranks
-from tests.support.tables import build, make_batches, placed
+from tests.support.tables import build, joined, make_batches, placed
 
 MIXED = ("disk", "cached", "host")
 
 
-@pytest.fixture(scope="module", params=[1, 2, 4])
+@pytest.fixture(params=["one_rank", "two_ranks", "four_ranks"])  # of four, one gets no table
 def ranks(request):
-    if request.param == 4:  # one of them gets no table
-        with Ranks(4) as four:
-            yield four
-    else:
-        yield request.getfixturevalue("one_rank" if request.param == 1 else "two_ranks")
+    return request.getfixturevalue(request.param)
 
 
 def sharded(tables, optimizer="rowwise_adagrad"):
     return build(tables, optimizer, wrap=lambda model: shard(model, "cpu"))
-
-
-def joined(batches):
-    keys = batches[0].sparse_features.keys()
-    lengths = [batch.sparse_features.lengths().view(len(keys), -1) for batch in batches]
-    values = [
-        b.sparse_features.values().split(n.sum(1).tolist())
-        for b, n in zip(batches, lengths, strict=True)
-    ]
-    ids = KeyedIds(
-        keys,
-        torch.cat([part[at] for at in range(len(keys)) for part in values]),
-        lengths=torch.cat(lengths, 1).view(-1),
-    )
-    return Batch(
-        torch.cat([b.dense_features for b in batches]), ids, torch.cat([b.labels for b in batches])
-    )
 
 
 def _equals_one_process(placement, folder):

@@ -1,13 +1,16 @@
 """Changing the import is all that a TorchRec user does."""
 
 import inspect
+import re
 
 import pytest
 import torch
 
 from embedline import pipelines
 from embedline.pipelines import PipelineError, TrainPipelineContext, TrainPipelineSparseDist
+from embedline.pipelines.pipeline import _TORCHREC_HOOKS
 from tests.support import toy
+from tests.support.commands import ROOT
 from tests.support.loops import PIPELINES, check_against_reference, drain
 
 CLASSES = [
@@ -15,6 +18,9 @@ CLASSES = [
     "TrainPipelineSparseDist",
     "TrainPipelineSemiSync",
     "PrefetchTrainPipelineSparseDist",
+    "TrainPipelineSparseDistLite",
+    "TrainPipelineFusedSparseDist",
+    "EvalPipelineSparseDist",
 ]
 
 
@@ -26,7 +32,7 @@ def test_arguments_and_defaults_are_torchrecs(name):
         return [
             (p.name, getattr(p.default, "__name__", p.default))
             for p in inspect.signature(function).parameters.values()
-            if p.kind is not p.KEYWORD_ONLY
+            if p.kind is p.POSITIONAL_OR_KEYWORD
         ]
 
     ours, theirs = getattr(pipelines, name), getattr(train_pipelines, name)
@@ -111,3 +117,16 @@ def test_mistakes_name_their_fix():
 def test_only_a_concurrent_prefetch_goes_several_batches_ahead():
     with pytest.raises(ValueError, match="table can prefetch only the next batch"):
         drain(PIPELINES["prefetch"](*toy.build(), "cpu", prefetch_batches=2), toy.make_batches())
+
+
+def test_the_migration_page_names_every_class_argument_and_hook():
+    from torchrec.distributed.train_pipeline import experimental_pipelines, train_pipelines
+
+    names = set(_TORCHREC_HOOKS)
+    for module in (train_pipelines, experimental_pipelines):
+        classes = inspect.getmembers(module, inspect.isclass)
+        names |= {name for name, kind in classes if kind.__module__ == module.__name__}
+    for name in CLASSES:
+        names |= inspect.signature(getattr(train_pipelines, name)).parameters.keys()
+    page = (ROOT / "docs/migration.md").read_text()
+    assert {name for name in names if not re.search(rf"`{name}[`=]", page)} == set()

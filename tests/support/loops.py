@@ -9,8 +9,10 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from embedline.pipelines import (
     PrefetchTrainPipelineSparseDist,
     TrainPipelineBase,
+    TrainPipelineFusedSparseDist,
     TrainPipelineSemiSync,
     TrainPipelineSparseDist,
+    TrainPipelineSparseDistLite,
 )
 
 PIPELINES = {
@@ -19,6 +21,7 @@ PIPELINES = {
     "prefetch": PrefetchTrainPipelineSparseDist,
     "semi_sync": functools.partial(TrainPipelineSemiSync, start_batch=0),
 }
+FAMILY = {**PIPELINES, "lite": TrainPipelineSparseDistLite, "fused": TrainPipelineFusedSparseDist}
 EXACT = ["base", "sparse_dist", "prefetch"]
 SPARSE = ["sparse_dist", "prefetch", "semi_sync"]
 
@@ -65,6 +68,9 @@ def snapshot(value):
     if isinstance(value, ShardedTensor):
         return [snapshot(shard.tensor) for shard in value.local_shards()]
     if isinstance(value, torch.Tensor):
+        value = value.to_local() if hasattr(value, "to_local") else value
+        if hasattr(value, "local_shards"):
+            return snapshot(value.local_shards())
         return value.detach().to("cpu", copy=True)
     if isinstance(value, dict):
         return {key: snapshot(item) for key, item in value.items() if key != "param_groups"}
@@ -95,7 +101,7 @@ def check_against_reference(name, build, make_batches, device="cpu", epochs=1, *
     outputs = [reference(name, model, optimizer, make_batches()) for _ in range(epochs)]
     expected = outcome(outputs, model, optimizer)
     model, optimizer = build()
-    with PIPELINES[name](model, optimizer, device, **options) as pipeline:
+    with FAMILY[name](model, optimizer, device, **options) as pipeline:
         outputs = [drain(pipeline, make_batches()) for _ in range(epochs)]
         assert_identical(outcome(outputs, model, optimizer), expected)
         return pipeline.explain()
@@ -103,3 +109,20 @@ def check_against_reference(name, build, make_batches, device="cpu", epochs=1, *
 
 def lane_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("embedline")}
+
+
+def events(pipeline, batches, limit=40):
+    """Return each call's output or error, up to the end of the iterator."""
+    happened, iterator = [], iter(batches)
+    for _ in range(limit):
+        try:
+            happened.append(pipeline.progress(iterator))
+        except StopIteration:
+            return happened
+        except Exception as error:
+            happened.append(f"{type(error).__name__}: {error}")
+    raise AssertionError(f"the iterator does not end: {happened[-1]}")
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)

@@ -1,4 +1,4 @@
-"""Real gloo ranks on loopback. The processes serve many tests, since importing torch is slow."""
+"""Real gloo ranks on loopback. They fork from a server that has imported torch, which is slow."""
 
 import datetime
 import logging
@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 90
+_PRELOADED = ["torchrec", "embedline.trainer", "torch._dynamo", "pytest"]
 
 
 def _serve(rank, size, store_path, connection):
@@ -38,8 +39,9 @@ def _serve(rank, size, store_path, connection):
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, lost=()):
+        """The ranks in `lost` are not expected to answer."""
+        self.size, self._lost = size, lost
         self._workers = []
 
     def __enter__(self):
@@ -55,6 +57,9 @@ class Ranks:
         waiting = {connection: rank for rank, (_, connection) in enumerate(self._workers)}
         for connection in waiting:
             connection.send((function, args, kwargs))
+        waiting = {
+            connection: rank for connection, rank in waiting.items() if rank not in self._lost
+        }
         results, deadline = {}, time.monotonic() + TIMEOUT
         try:
             while waiting:
@@ -68,10 +73,11 @@ class Ranks:
         except BaseException:
             self._stop()  # their groups are in an unknown state
             raise
-        return [results[rank] for rank in range(self.size)]
+        return [results.get(rank) for rank in range(self.size)]
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()

@@ -29,7 +29,7 @@ def random_ids(tables, size, generator, weighted=False, longest=4):
     return KeyedIds(list(keys), values, lengths=lengths.view(-1), weights=weights)
 
 
-def pooled_in_torch(tables, weights, ids):
+def pooled_in_torch(tables, weights, ids, sparse=True):
     lengths = ids.lengths().view(len(ids.keys()), -1)
     values = ids.values().split(lengths.sum(1).tolist())
     factors = ids.weights_or_none()
@@ -37,7 +37,7 @@ def pooled_in_torch(tables, weights, ids):
     factors, parts = factors.split(lengths.sum(1).tolist()), []
     for table, weight in zip(tables, weights, strict=True):
         for at in map(ids.keys().index, table.features):
-            rows = torch.nn.functional.embedding(values[at], weight, sparse=True)
+            rows = torch.nn.functional.embedding(values[at], weight, sparse=sparse)
             owners = torch.arange(lengths.shape[1]).repeat_interleave(lengths[at])
             total = rows.new_zeros(lengths.shape[1], table.dim)
             total = total.index_add(0, owners, rows * factors[at][:, None].to(rows))
@@ -101,3 +101,20 @@ def make_batches(count=12, seed=0, size=SIZE, rows=ROWS):
         )
         for _ in range(count)
     ]
+
+
+def joined(batches):
+    keys = batches[0].sparse_features.keys()
+    lengths = [batch.sparse_features.lengths().view(len(keys), -1) for batch in batches]
+    values = [
+        b.sparse_features.values().split(n.sum(1).tolist())
+        for b, n in zip(batches, lengths, strict=True)
+    ]
+    ids = KeyedIds(
+        keys,
+        torch.cat([part[at] for at in range(len(keys)) for part in values]),
+        lengths=torch.cat(lengths, 1).view(-1),
+    )
+    return Batch(
+        torch.cat([b.dense_features for b in batches]), ids, torch.cat([b.labels for b in batches])
+    )
