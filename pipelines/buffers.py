@@ -8,6 +8,7 @@ import bisect
 import copy
 import dataclasses
 import itertools
+import sys
 import types
 import weakref
 import zlib
@@ -28,9 +29,7 @@ class _Mark:
 
     def __init__(self, path: nests.Path, tensor: torch.Tensor) -> None:
         self.path, self._tensor = path, weakref.ref(tensor)
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        start = tensor.data_ptr()
-        self.span = start, start + (last + 1) * tensor.element_size()
+        self.span = _span(tensor)
         self._version, self.digest = _version(tensor), _digest(tensor)
 
     def accept_changes(self) -> None:
@@ -39,12 +38,42 @@ class _Mark:
         if tensor is not None and (self._version is None or self._version != tensor._version):
             self._version, self.digest = _version(tensor), _digest(tensor)
 
+    def shares_values_with(self, other: "_Mark") -> bool:
+        """Strided views can lie within each other and still have nothing in common."""
+        mine, theirs = self._tensor(), other._tensor()
+        if mine is None or theirs is None or not _Spans([other.span]).touch(self):
+            return False
+        if mine.is_contiguous() and theirs.is_contiguous():
+            return True
+        try:
+            return bool(sys.modules["numpy"].shares_memory(mine.numpy(), theirs.numpy()))
+        except (TypeError, RuntimeError):  # NumPy cannot view it
+            return True
+
     def has_changed(self) -> bool:
         if (tensor := self._tensor()) is None:
             return False
         return _digest(tensor) != self.digest or (
             not tensor.is_cpu and _version(tensor) != self._version
         )
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+class _Spans:
+    def __init__(self, spans: Iterable[tuple[int, int]]) -> None:
+        self._spans = sorted(spans)
+        self._ends = list(itertools.accumulate((end for _, end in self._spans), max))
+
+    def touch(self, mark: _Mark) -> bool:
+        before = bisect.bisect_left(self._spans, (mark.span[1],))
+        return bool(before) and self._ends[before - 1] > mark.span[0]
 
 
 def _version(tensor: torch.Tensor) -> int | None:
@@ -61,7 +90,7 @@ def _digest(tensor: torch.Tensor) -> int:
     return zlib.crc32(values.flat[:: values.size // _SAMPLE | 1].data)
 
 
-def _marks(batch: Any) -> list[_Mark]:
+def _tensors(batch: Any) -> list[tuple[nests.Path, torch.Tensor]]:
     found: list[tuple[nests.Path, Any]] = []
     for path, node in nests.walk(batch, torchrec.is_jagged):
         if torchrec.is_jagged(node):
@@ -69,7 +98,7 @@ def _marks(batch: Any) -> list[_Mark]:
         elif type(node) is torch.Tensor:
             found.append((path, node))
     return [
-        _Mark(path, t)
+        (path, t)
         for path, t in found
         if t.layout == torch.strided and not (t.is_nested or t.is_quantized) and t.numel()
     ]
@@ -92,19 +121,23 @@ class Buffers:
     def _in_flight(self) -> Iterable[tuple[int, _Mark]]:
         return ((index, mark) for index, marks in self._recent for mark in marks)
 
+    def narrow_to(self, batch: Any) -> None:
+        """Forget the memory that the newest batch was only copied from."""
+        if self._recent:
+            spans, marks = _Spans(_span(t) for _, t in _tensors(batch)), self._recent[-1][1]
+            marks[:] = filter(spans.touch, marks)
+
     def before_loading(self) -> None:
         for _, mark in self._in_flight():
             mark.accept_changes()
 
     def add(self, index: int, batch: Any) -> int:
         """Note a new batch, set `problem` if it took the place of another, and return a digest."""
-        marks = _marks(batch)
-        spans = sorted(mark.span for mark in marks)
-        ends = list(itertools.accumulate((end for _, end in spans), max))
+        marks = [_Mark(path, tensor) for path, tensor in _tensors(batch)]
+        spans = _Spans(mark.span for mark in marks)
         for earlier, old in self._in_flight():
-            start, end = old.span
-            before = bisect.bisect_left(spans, (end,))
-            if before and ends[before - 1] > start and not self.problem and old.has_changed():
+            is_suspect = not self.problem and spans.touch(old) and old.has_changed()
+            if is_suspect and any(map(old.shares_values_with, marks)):
                 self.problem = (
                     f"The loader wrote batch {index} into the memory of batch {earlier} "
                     f"({nests.describe(old.path)}), which was still in flight, so that batch's "

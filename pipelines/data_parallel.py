@@ -37,6 +37,14 @@ def fsdp_groups(model: nn.Module) -> list[dist.ProcessGroup]:
     return groups
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward with no backward, FSDP2 leaves stand-ins where the parameters were."""
+    kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    for module in model.modules():
+        if isinstance(module, kind):
+            module.reshard()
+
+
 def plain_names(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield each module with the name that it had before any wrapper, parents first."""
     pending = [("", model)]

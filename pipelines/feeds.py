@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +11,14 @@ from . import loader_state
 from .buffers import Buffers
 from .context import TrainPipelineContext
 from .lanes import Ticket
+from .protocol import PipelineError
 from .runtime import Runtime
 from .schedule import LOADER, Schedule, Stage
 from .source import Position, Source
 from .tally import Tally
 
 logger = logging.getLogger("embedline.pipelines")
+_SET_ASIDE = 64
 
 
 class Flight:
@@ -57,7 +60,10 @@ class Feed:
         """Take later batches from `source`, after those in flight. The loader must be idle."""
         self.window = deque(flight for flight in self.window if not flight.context.past_end)
         source.buffers = self.source.buffers.of_last(len(self.window))
-        self.source, self.position, self.carried = source, source.start, len(self.window)
+        kept = [] if self.source.is_over else [(batch, None) for batch, _ in self.source.kept]
+        source.kept.extend(kept)
+        self.source, self.position = source, source.start
+        self.carried = len(self.window) + len(kept)
         self.next_index, self.is_new = source.start.batches, True
 
     def pop(self) -> None:
@@ -77,11 +83,13 @@ class Feeds:
         self.current: Feed | None = None
         self._cut_short: Source | None = None
         """The last training iterator, if another rank ran out before it. It holds a batch."""
+        self._set_aside: deque[Source] = deque(maxlen=_SET_ASIDE)
+        """Evaluations that were cut short, with their batches, in case the iterator comes back."""
 
     def select(self, iterator: Iterator[Any], training: bool) -> Feed:
         """Turn to an iterator. What is in flight from the other mode's iterator waits."""
         feed, runtime = self.current, self._runtime
-        if feed is None or feed.source.iterator is not iterator:
+        if feed is None or feed.source.iterator is not iterator or feed.source.was_rewound():
             runtime.join(LOADER)
             runtime.lanes[LOADER].follow_caller()  # its batches may be on the device already
             feed = self._feed_for(iterator, training)
@@ -91,8 +99,8 @@ class Feeds:
             # The end was seen only by reading ahead, and the caller may have begun a new epoch.
             runtime.join(LOADER)
             if feed.source.was_restarted():
-                feed.continue_with(self._source(iterator, training))
-        self.current, feed.training = feed, training
+                feed = self._feed_for(iterator, training)
+        self.current, feed.training = feed, feed.training or training
         return feed
 
     def _is_past_end(self, flight: Flight) -> bool:
@@ -104,34 +112,52 @@ class Feeds:
         own = next((feed for feed in self._all if feed.source.iterator is iterator), None)
         if own and not own.source.was_restarted():
             return own
-        feed = own or next((feed for feed in self._all if feed.training == training), None)
+        if own and own.training and not training:
+            own.source.iterator = iter(())  # its batches in flight wait for the next training
+        elif own and training and not own.training:
+            self._all.remove(own)
+        feed = next((feed for feed in self._all if feed.training == training), None)
         source = self._source(iterator, training)
-        if feed and (feed.training or not self._runtime.options.execute_all_batches):
+        if feed and (training or not self._runtime.options.execute_all_batches):
+            if training and any(flight.context.past_end for flight in feed.window):
+                self._tally.epochs += 1  # the caller has counted its batches
             feed.continue_with(source)
             return feed
         if feed:  # an evaluation that was cut short must not count in the next
-            self._all.remove(feed)
+            self._put_aside(feed)
         self._all.append(Feed(source, training))
         return self._all[-1]
 
+    def _put_aside(self, feed: Feed) -> None:
+        self._all.remove(feed)
+        contexts = [flight.context for flight in feed.window if not flight.context.is_padding]
+        ready = [(each.batch, None) for each in contexts if each.batch is not None]
+        feed.source.kept.extendleft(reversed(ready))
+        # Only an iterator that someone else still holds can come back.
+        sources = [*self._set_aside, feed.source]
+        self._set_aside.clear()
+        self._set_aside.extend(s for s in sources if s.kept and sys.getrefcount(s.iterator) > 2)
+
     def _source(self, iterator: Iterator[Any], training: bool) -> Source:
-        buffers = Buffers(self._runtime.batches_in_flight)
-        if not training:
-            return Source(iterator, buffers)
-        tally, loader = self._tally, self._runtime.options.loader
-        saved = tally.position.state if tally.is_resuming else None
-        is_restored = isinstance(saved, bytes) and loader is not None
-        if isinstance(saved, bytes) and loader is None and hasattr(iterator, "load_state_dict"):
-            loader_state.restore(iterator, saved)
-            is_restored = True
-        if loader is None and hasattr(iterator, "state_dict"):
-            loader = iterator
-        source, earlier, self._cut_short = Source(iterator, buffers, loader), self._cut_short, None
-        if tally.is_resuming:
+        runtime, tally = self._runtime, self._tally
+        loader = runtime.options.loader if training else None
+        is_restored = tally.is_resuming and loader is not None and bool(tally.position.state)
+        if is_restored and loader_state.is_outdated(loader, iterator):
+            raise PipelineError(
+                "This iterator was made before the loader's state was loaded, so it would start at "
+                "the wrong batch. Call iter(loader) after loading."
+            )
+        source = Source(iterator, Buffers(runtime.batches_in_flight), runtime.lanes[LOADER], loader)
+        if training:
+            earlier, self._cut_short = self._cut_short, None
+            tally.lacks_loader = loader is None and hasattr(iterator, "state_dict")
+        elif earlier := next((s for s in self._set_aside if s.iterator is iterator), None):
+            self._set_aside.remove(earlier)
+        if training and tally.is_resuming:
             source.resume_at(tally.position, skip=not is_restored)
         elif earlier and earlier.iterator is iterator and not earlier.was_restarted():
             source.kept, source.position = earlier.kept, earlier.position
-            source.start = self._tally.position
+            source.start = tally.position if training else source.start
         return source
 
     def note_progress(self, feed: Feed) -> None:

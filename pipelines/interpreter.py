@@ -42,8 +42,11 @@ class Interpreter:
             if step.training and runtime.options.execute_all_batches:
                 step.updater.finish_epoch(step)
             runtime.synchronize()
+            is_resumed = step.training and self._tally.is_resuming
             self.feeds.end_epoch(feed)
-            raise StopIteration
+            raise StopIteration(
+                *["The state was saved after this epoch's last batch."] * is_resumed
+            )
         head = feed.window[0]
         try:
             self._check_buffers(feed)

@@ -1,4 +1,4 @@
-"""The state of a loader, or of an iterator, that has `state_dict` and `load_state_dict`."""
+"""The state of a loader that has `state_dict` and `load_state_dict`."""
 
 import pickle
 from typing import Any
@@ -6,16 +6,29 @@ from typing import Any
 import torch
 
 
-def capture(loader: Any) -> bytes | Exception | None:
+def capture(loader: Any, iterator: Any = None) -> bytes | Exception | None:
     """Return a copy of the state, or what has kept it from one."""
     if loader is None:
         return None
     try:
-        state, generator = loader.state_dict(), getattr(loader, "generator", None)
+        # A StatefulDataLoader tells that of its newest iterator, which may be an evaluation's.
+        holder = iterator if _is_from(loader, iterator) else loader
+        state, generator = holder.state_dict(), getattr(loader, "generator", None)
         drawn = bytes(generator.get_state().numpy()) if type(generator) is torch.Generator else None
         return pickle.dumps((state, drawn))
     except Exception as error:  # raised if the pipeline's state is ever asked for
         return error.with_traceback(None)
+
+
+def _is_from(loader: Any, iterator: Any) -> bool:
+    return hasattr(iterator, "state_dict") and type(iterator) is type(
+        getattr(loader, "_iterator", 0)
+    )
+
+
+def is_outdated(loader: Any, iterator: Any) -> bool:
+    """Whether the iterator was made before the loader's state was restored."""
+    return _is_from(loader, iterator) and iterator is not loader._iterator
 
 
 def restore(loader: Any, saved: bytes, ends_epoch: bool = False) -> None:

@@ -26,7 +26,7 @@ def load(step: Step, context: TrainPipelineContext) -> Job:
             context.past_end = True
             return
         if source.kept:
-            (context.batch, context._position), source.kept = source.kept, None
+            context.batch, context._position = source.kept.popleft()
             context._was_kept = True
             return
         if device:
@@ -54,11 +54,15 @@ def copy(step: Step, context: TrainPipelineContext) -> Job:
         step.runtime.streams,
     )
 
+    source = step.source
+
     def job() -> None:
         if not context._was_kept:
             with modes.applied():
                 batch = context.host_batch
                 context.batch = device.upload(batch) if device else streams.move(batch, target)
+            if context.batch is not batch:
+                source.buffers.narrow_to(context.batch)
 
     return job
 
@@ -66,6 +70,7 @@ def copy(step: Step, context: TrainPipelineContext) -> Job:
 @stage(reads=("batch",), writes=("batch",))
 def transform(step: Step, context: TrainPipelineContext) -> Job:
     function, modes = step.runtime.options.transform, step.modes.for_inputs()
+    source = step.source
     assert function is not None
 
     def job() -> None:
@@ -75,6 +80,7 @@ def transform(step: Step, context: TrainPipelineContext) -> Job:
             context.batch = function(context.batch)
         if context.batch is None:
             raise PipelineError("transform returned None. Return the batch from it.")
+        source.buffers.narrow_to(context.batch)
 
     return job
 
@@ -93,10 +99,9 @@ def agree(step: Step, context: TrainPipelineContext) -> Job:
             if failure:
                 raise failure
             return
-        ended = context.past_end
+        ended, context.past_end = context.past_end, False  # if the vote fails, that is no end
         votes = [bool(failure), ended, not ended, moment, -moment]
         any_failed, any_ended, any_goes_on, highest, lowest = channel.highest(votes)
-        context.past_end = False
         if highest != -lowest:
             raise PipelineError(
                 "The ranks are out of step: they have made different calls of the pipeline. Every "
@@ -125,7 +130,7 @@ def agree(step: Step, context: TrainPipelineContext) -> Job:
 
 def _keep(source: Source, context: TrainPipelineContext) -> None:
     if context.batch is not None and not context._failure:
-        source.kept = context.batch, context._position
+        source.kept.appendleft((context.batch, context._position))
         context.batch = context._position = None
 
 

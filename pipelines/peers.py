@@ -22,11 +22,9 @@ def groups_of(
     if not (dist.is_available() and dist.is_initialized()):
         return [], []
     always = [group for site in sites for group in site.groups] + data_parallel.fsdp_groups(model)
-    in_training: list[dist.ProcessGroup] = []
-    for ddp in data_parallel.find_ddp(model):
-        if not ddp._join_config.enable:  # under DDP's join() the caller deals with uneven ranks
-            shares_buffers = ddp.broadcast_buffers and ddp.modules_buffers
-            (always if shares_buffers else in_training).append(ddp.process_group)
+    # Under DDP's join() the caller deals with uneven ranks.
+    replicas = (ddp for ddp in data_parallel.find_ddp(model) if not ddp._join_config.enable)
+    in_training = [ddp.process_group for ddp in replicas]
     return [g for g in always if g.size() > 1], [g for g in in_training if g.size() > 1]
 
 

@@ -108,14 +108,14 @@ class TrainPipeline(Generic[In, Out]):
             raise PipelineError(self._refusal)
         runtime, interpreter = self._start()
         training = self._trains and self._model.training and self._optimizer is not None
-        with self._watched(runtime, training):
-            while True:
+        while True:
+            with self._watched(runtime, training):
                 output, is_padding = self._run_batch(
                     runtime, interpreter, dataloader_iter, training
                 )
-                # In an evaluation, a rank that has run out stays here until the others have too.
-                if training or not is_padding:
-                    return None if is_padding else output  # type: ignore[return-value]
+            # In an evaluation, a rank that has run out stays here until the others have too.
+            if training or not is_padding:
+                return None if is_padding else output  # type: ignore[return-value]
 
     def _run_batch(
         self, runtime: Runtime, interpreter: Interpreter, iterator: Iterator[In], training: bool
@@ -161,7 +161,9 @@ class TrainPipeline(Generic[In, Out]):
             elif isinstance(error, StopIteration) or is_on_every_rank(error):
                 raise
             if (cause := self._after_failure(runtime, training, error)) is not error:
-                raise cause from cause.__cause__ or error
+                # contextlib would take an error from a StopIteration for that StopIteration.
+                symptom = None if isinstance(error, StopIteration) else error
+                raise cause from cause.__cause__ or symptom
             raise
 
     def _after_failure(

@@ -34,6 +34,9 @@ def pack(
             "can describe that. Run them before you save, or drop them with reset(). With "
             "execute_all_batches=False, save after an epoch's first two steps."
         )
+    if tally.lacks_loader:
+        tally.lacks_loader = False
+        logger.warning("The loader's own state is not saved. For that, pass it as loader=.")
     position = tally.position
     if position == Position():  # no batch has run yet
         position = Position(state=loader_state.capture(options.loader))
@@ -45,6 +48,7 @@ def pack(
         "position": asdict(position),
         "epoch_end": tally.epoch_end,
         "random": tally.random_state or random_state.capture(options.device),
+        "loss": updater.loss_kind,
         "window": updater.window_state(),
         "accumulate": options.accumulate,
         "stash": stash,
@@ -104,6 +108,7 @@ def restore(
 ) -> Tally:
     same_ranks = state["ranks"] == ranks
     updater.steps, updater.skipped, updater.grad_norm = state["steps"], state["skipped"], None
+    updater.loss_kind = own["loss"]
     updater.load_window(own["window"] if same_ranks else None)
     for scheduler, saved in zip(options.scheduler, own["schedulers"], strict=True):
         scheduler.load_state_dict(

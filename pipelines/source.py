@@ -1,12 +1,14 @@
 """An iterator, and how far it has been read."""
 
 import operator
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from . import loader_state
+from . import loader_state, rewinding
 from .buffers import Buffers
+from .lanes import Lane
 from .protocol import PipelineError
 
 
@@ -47,13 +49,15 @@ class Leftover:
 class Source:
     """An iterator, which is not asked again once it has ended. The loader's lane owns it."""
 
-    def __init__(self, iterator: Iterator[Any], buffers: Buffers, stateful: Any = None) -> None:
-        self.iterator, self.buffers, self._stateful = iterator, buffers, stateful
+    def __init__(self, iterator: Iterator[Any], buffers: Buffers, lane: Lane, loader: Any) -> None:
+        self.iterator, self.buffers, self._loader = iterator, buffers, loader
+        self._guard = rewinding.guard(iterator, lane)
+        self._rewinds = self._guard and self._guard.rewinds
         self.ended = False
         self.is_over = False
         """The ranks have agreed that no batch follows."""
-        self.kept: tuple[Any, Position] | None = None
-        """A batch that was ready when another rank had none. It comes next."""
+        self.kept: deque[tuple[Any, Position | None]] = deque()
+        """Batches that could not run yet, as when another rank had none. They come next."""
         self.leftover: Leftover | None = None
         self.is_loading = False
         self.position = self.start = Position(state=self.loader_state())
@@ -132,7 +136,7 @@ class Source:
             )
 
     def loader_state(self) -> bytes | Exception | None:
-        return loader_state.capture(self._stateful)
+        return loader_state.capture(self._loader, self.iterator)
 
     def remaining(self) -> int | None:
         """Return how many batches the iterator still has, if it tells."""
@@ -144,13 +148,18 @@ class Source:
         is_hinted = hasattr(self.iterator, "__length_hint__")
         return operator.length_hint(self.iterator) if is_hinted else None
 
+    def was_rewound(self) -> bool:
+        """Whether a DataLoader has restarted it. Unlike `was_restarted`, that shows at any time."""
+        return self._rewinds != (self._guard and self._guard.rewinds)
+
     def was_restarted(self) -> bool:
         """Whether the iterator has changed since it was last asked. The loader must be idle.
 
         `iter(loader)` may rewind the same object, as it does with persistent workers.
         """
         now, then = self._read_attributes(), self._attributes
-        return now.keys() != then.keys() or any(now[name] is not then[name] for name in now)
+        is_same = now.keys() == then.keys() and all(now[name] is then[name] for name in now)
+        return self.was_rewound() or not is_same
 
     def _read_attributes(self) -> dict[str, Any]:
         return dict(getattr(self.iterator, "__dict__", ()))

@@ -193,7 +193,7 @@ def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
     sites = [step.runtime.sites[name] for (name, _), _ in slots]
     lane_group = step.runtime.groups.get(EMBEDDINGS)
     is_scheduled = slots and step.runtime.options.scheduler
-    rate = step.updater.tables.at_present_rate() if is_scheduled else contextlib.nullcontext()
+    rate = step.updater.tables.at_present_rate(sites) if is_scheduled else contextlib.nullcontext()
 
     def job() -> None:
         with modes.applied(), borrowed(sites, "output", lane_group), rate:

@@ -135,8 +135,9 @@ class Tables:
         for handle in self.handles.values():
             handle.drop()
 
-    def at_present_rate(self) -> contextlib.AbstractContextManager[None]:
-        scopes = [handle.at_present_rate() for handle in self.handles.values()]
+    def at_present_rate(self, sites: Sequence[Site]) -> contextlib.AbstractContextManager[None]:
+        names = {site.name for site in sites} & self.handles.keys()
+        scopes = [self.handles[name].at_present_rate() for name in names]
 
         @contextlib.contextmanager
         def all_of_them() -> Iterator[None]:

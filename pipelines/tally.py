@@ -9,7 +9,7 @@ from .source import Leftover, Position
 @dataclass(frozen=True)
 class Status:
     epochs: int
-    """Training iterators that were run to their `StopIteration`."""
+    """Training iterators that were run to their end."""
     position: int
     """Batches of the present training iterator that were run."""
     batches: int
@@ -35,6 +35,8 @@ class Tally:
     """Batches of an earlier iterator that run before the present one's."""
     leftover: Leftover | None = None
 
+    lacks_loader: bool = False
+    """The iterator has a state of its own, but its loader was not given."""
     is_resuming: bool = False
     """The next training iterator is to be brought to `position`."""
     random_state: Any = None

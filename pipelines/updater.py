@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from .context import TrainPipelineContext
-from .data_parallel import Replicas
+from .data_parallel import Replicas, reshard
 from .failures import on_every_rank
 from .freezing import Freezing
 from .gradients import DenseGradients, squared_norm, tell_scaler
@@ -19,7 +19,8 @@ from .options import Options
 from .protocol import PipelineError
 from .sites import find_sites
 from .tables import Tables
-from .window import Window, count_rows
+from .torchrec_adapter import fused_optimizers
+from .window import BY_ROW, Window, count_rows, loss_kind
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -33,6 +34,7 @@ class Updater:
 
     def __init__(self, model: nn.Module, optimizer: Any, options: Options) -> None:
         self._model, self._optimizer, self._options = model, optimizer, options
+        reshard(model)
         self._sites = find_sites(model)
         self._freezing = Freezing(model, self._sites, options.freeze)
         self._needs_norm = bool(options.clip_norm or options.grad_scaler)
@@ -47,6 +49,8 @@ class Updater:
         self.closes = True
         """Whether the present batch is the last of its window."""
         self._rows: int | None = None
+        self.loss_kind: str | None = None
+        self._has_loaded_window = False
         self.steps = self.skipped = 0
         self.grad_norm: float | None = None
 
@@ -59,6 +63,11 @@ class Updater:
             self._check_tables(runtime, looks_ahead)
             self._is_checked = True
         self.tables.take_over()
+        if self._has_loaded_window:  # fbgemm gets its rate from zero_grad, which is not due now
+            self._has_loaded_window = False
+            for site in self._sites:
+                for fused in fused_optimizers(site.module):
+                    fused.zero_grad()
         if self._freezing.move_to(self.steps):
             self.tables.release()
         if (self.holds or self._freezing.tables) and not self.tables.is_engaged:
@@ -117,7 +126,11 @@ class Updater:
 
     def backward(self, runtime: "Runtime", context: TrainPipelineContext) -> None:
         options, loss = self._options, context.losses.sum(dim=0)
-        factor = self.window.add(self._rows, context.losses, options) * (not context.is_padding)
+        is_mean = options.accumulate > 1 and options.loss_reduction != "sum"
+        if is_mean and not options.loss_reduction:
+            self.loss_kind = loss_kind(context.losses, self._rows, self.loss_kind)
+            is_mean = self.loss_kind != BY_ROW
+        factor = self.window.add(self._rows, is_mean, options.accumulate) * (not context.is_padding)
         if options.non_finite and not self.window.is_spoiled:
             self._check_loss(runtime, context, loss)
         if self.window.is_spoiled:
@@ -234,5 +247,6 @@ class Updater:
             self.tables.release()
             self.tables, self.window = Tables(self._sites), Window(**state["window"])
             self._dense.load_state_dict(state["dense"])
+            self._has_loaded_window = True
             for name, held in state["tables"].items():
                 self.tables.handles[name].load_state_dict(held)

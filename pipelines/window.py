@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from . import nests
-from .options import Options
 from .protocol import PipelineError
 
 
@@ -17,18 +16,13 @@ class Window:
     first_rows: int = 0
     weight: float = 0
     """Its rows so far, in units of its first batch."""
-    is_mean: bool = True
     is_spoiled: bool = False
     """One of its losses was not finite."""
 
-    def add(self, rows: int | None, losses: torch.Tensor, options: Options) -> float:
+    def add(self, rows: int | None, is_mean: bool, accumulate: int) -> float:
         """Count a batch in, and return its loss's factor, on the guess that the window fills."""
         self.batches += 1
-        if options.accumulate == 1:
-            return 1
-        is_by_row = losses.dim() > 0 and len(losses) == rows
-        self.is_mean = (options.loss_reduction or ("sum" if is_by_row else "mean")) == "mean"
-        if not self.is_mean:
+        if not is_mean:
             return 1
         if rows is None:
             raise PipelineError(
@@ -39,7 +33,23 @@ class Window:
         self.first_rows = self.first_rows or rows
         share = rows / max(1, self.first_rows)
         self.weight += share
-        return share / options.accumulate
+        return share / accumulate
+
+
+BY_ROW = "by row"
+
+
+def loss_kind(losses: torch.Tensor, rows: int | None, so_far: str | None) -> str:
+    """Tell a loss for each row from means. The first batch decides: a short one may be either."""
+    is_by_row, shape = losses.dim() > 0 and len(losses) == rows, str(tuple(losses.shape))
+    if so_far is None:
+        return BY_ROW if is_by_row else shape
+    if so_far != shape and not (so_far == BY_ROW and is_by_row):
+        raise PipelineError(
+            f"accumulate cannot tell whether the losses are sums or means: they were {so_far}, and "
+            f"now have the shape {shape} for {rows} rows. Pass loss_reduction='sum' or 'mean'."
+        )
+    return so_far
 
 
 def count_rows(batch: Any) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from embedline.pipelines.data_parallel import is_distributed, plain_names
+from embedline.pipelines.data_parallel import is_distributed, plain_names, reshard
 from embedline.pipelines.torchrec_adapter import fused_optimizers, is_torchrec_module
 
 from .folder import CheckpointError
@@ -31,7 +31,7 @@ def _parts(optimizer: Any) -> Iterator[Any]:
 
 class OptimizerState:
     def __init__(self, model: nn.Module, optimizer: Any) -> None:
-        self._optimizer = optimizer
+        reshard(model)
         names: dict[int, str] = {}
         self._fused: dict[str, Any] = {}
         """The state of fbgemm's tables, which is there from the start."""
@@ -52,7 +52,10 @@ class OptimizerState:
         """Parameters that the optimizer has and the model does not."""
         for part in _parts(optimizer):
             groups = list(getattr(part, "param_groups", ()))
-            extras: dict[str, Any] = {"params": list(getattr(part, "state", ()))}
+            # A warm-up wrapper keeps its count as the state of a parameter that is in no group.
+            keyed = getattr(part, "params", None)
+            keyed = keyed.values() if isinstance(keyed, Mapping) else ()
+            extras: dict[str, Any] = {"params": [*keyed, *getattr(part, "state", ())]}
             for group in [*groups, extras]:
                 for parameter in group["params"]:
                     if id(parameter) not in names:
@@ -98,6 +101,11 @@ class OptimizerState:
             name, _, part = key.removeprefix(PREFIX).rpartition("/")
             if key.startswith(PREFIX) and name in self._dense:
                 places[key] = about and _empty(about, part, *self._dense[name][::2])
+            elif key.startswith(f"{PREFIX}outside ") and key not in places:
+                raise CheckpointError(
+                    "The checkpoint's optimizer has state that this one has no place for, such as "
+                    "a warm-up's. Build the optimizer as it was."
+                )
         return places
 
     def load(self, entries: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -116,8 +124,6 @@ class OptimizerState:
                 optimizer.state[parameter] = states[name]
         for keys, _, group in self._groups:
             group.update(copy.deepcopy(settings[keys[0]][1]))
-        if hasattr(self._optimizer, "post_load_state_dict"):
-            self._optimizer.post_load_state_dict()
 
 
 def _empty(about: Any, part: str, parameter: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import time
 import types
+import weakref
 
 import pytest
 import torch
@@ -271,3 +273,46 @@ def test_a_copy_to_a_device_does_not_block():
 
     assert streams.move(Watched(), torch.device("cuda", 0)) is True
     assert streams.move(Watched(), torch.device("cpu")) is False
+
+
+class Slow(list):
+    def __getitem__(self, at):
+        time.sleep(0.02)  # so that the lane is still reading when the caller rewinds
+        return super().__getitem__(at)
+
+
+@pytest.mark.parametrize("name", ["base", "semi_sync"])
+def test_a_persistent_loader_may_be_rewound_in_mid_epoch(name):
+    model, optimizer, ran = recording()
+    loader = DataLoader(Slow(toy.make_batches(6)), None, num_workers=1, persistent_workers=True)
+    with PIPELINES[name](model.eval(), optimizer, "cpu", timeout=30) as pipeline:
+        for _ in range(3):
+            batches = iter(loader)
+            pipeline.progress(batches)
+            pipeline.progress(batches)
+        model.train()
+        drain(pipeline, loader)
+    assert ran == [(0, False), (1, False)] * 3 + [(number, True) for number in range(6)]
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_evaluations_in_turn_and_a_look_at_the_training_iterator_lose_nothing(name):
+    model, optimizer, ran = recording()
+    train, first, second = (iter(toy.make_batches(4, start)) for start in (0, 10, 20))
+    with PIPELINES[name](model, optimizer, "cpu") as pipeline:
+        pipeline.progress(train)
+        model.eval()
+        for batches in [train, *[first, second] * 4]:
+            pipeline.progress(batches)
+        model.train()
+        drain(pipeline, train)
+    assert [number for number, _ in ran] == [0, 1, 10, 20, 11, 21, 12, 22, 13, 23, 2, 3]
+
+
+def test_an_evaluations_iterator_that_nobody_holds_is_let_go():
+    model, optimizer, _ = recording()
+    with PIPELINES["sparse_dist"](model.eval(), optimizer, "cpu") as pipeline:
+        pipeline.progress(batches := (batch for batch in toy.make_batches()))
+        gone = weakref.ref(batches)
+        pipeline.progress(batches := iter(toy.make_batches()))
+        assert gone() is None

@@ -95,3 +95,24 @@ def test_a_repeated_batch_that_the_model_changes_is_no_overwrite(name):
     model.on_forward = lambda batch: batch["dense"].mul_(0.5)
     with FAMILY[name](model, optimizer, "cpu", loader_thread=False) as pipeline:
         assert len(drain(pipeline, [toy.make_batch(0)] * 7)) == 7
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_a_staging_buffer_that_is_copied_is_no_overwrite(name):
+    def run(batches):
+        copied = lambda batch: {**batch, "dense": batch["dense"].clone()}  # noqa: E731
+        with FAMILY[name](*toy.build(), "cpu", transform=copied) as pipeline:
+            return drain(pipeline, batches)
+
+    assert_identical(run(ring(1)), run(toy.make_batches(9)))
+
+
+def test_a_change_to_a_neighbouring_view_is_no_overwrite():
+    def loader():
+        whole = torch.zeros(8, 7, 4)
+        for at, batch in enumerate(toy.make_batches()):
+            whole[:, at - 1] += 1  # as the model would, in the step that runs meanwhile
+            yield {**batch, "dense": whole[:, at]}
+
+    with FAMILY["base"](*toy.build(), "cpu") as pipeline:
+        assert len(drain(pipeline, loader())) == 7

@@ -163,3 +163,31 @@ def _out_of_step():
 def test_ranks_in_different_modes():
     with Ranks(2) as ranks:
         ranks.run(_out_of_step)
+
+
+def _dies_while_the_other_has_run_out():
+    def loader():
+        yield from sharded.make_batches(3)
+        if dist.get_rank():
+            time.sleep(1)
+            TROUBLES["kill"]()
+
+    failures.GRACE = 0.7
+    with PIPELINES["base"](*sharded.build(), "cpu") as pipeline:
+        with pytest.raises(PipelineError, match="rank 1 does not answer"):
+            drain(pipeline, loader())
+
+
+def test_a_lost_rank_is_no_end_of_the_epoch():
+    with Ranks(2, lost=[1]) as ranks:
+        ranks.run(_dies_while_the_other_has_run_out)
+
+
+def _long_padding():
+    model, optimizer = sharded.build(embed=lambda m, b: time.sleep(0.1) or [m.first(b.ids)])
+    with PIPELINES["sparse_dist"](model.eval(), optimizer, "cpu", timeout=3) as pipeline:
+        return len(drain(pipeline, sharded.make_batches(35 * dist.get_rank())))
+
+
+def test_the_timeout_is_for_each_padded_batch(two_ranks):
+    assert two_ranks.run(_long_padding) == [0, 35]

@@ -91,24 +91,41 @@ def test_a_resumed_run_has_the_same_batches_and_random_numbers(name, kind, save_
 
 
 @pytest.mark.parametrize("name", FAMILY)
-def test_an_iterators_own_state_is_used_without_the_loader(name):
-    first, ran = recording(name)
-    batches = iter(shuffled())
+def test_an_evaluation_on_the_training_loader_leaves_its_position(name):
+    first, ran = recording(name, loader=(loader := shuffled()))
     with first:
-        first.progress(batches)
-        first.progress(batches)
+        first.progress(batches := iter(loader))
         first._model.eval()
-        drain(first, toy.make_batches(3, start=50))
+        drain(first, loader)
         first._model.train()
+        for _ in range(4):
+            first.progress(batches)
         state = first.state_dict()
-        assert first.status().position == 2
+        assert first.status().position == 5
         drain(first, batches)
-    second, resumed = recording(name)
+    second, resumed = recording(name, loader=(loader := shuffled()))
     with second:
+        too_early = iter(loader)
         second.load_state_dict(state)
         second.load_state_dict(second.state_dict())
-        drain(second, shuffled())
-    assert resumed == ran[5:]
+        with pytest.raises(PipelineError, match=r"Call iter\(loader\) after loading"):
+            second.progress(too_early)
+        drain(second, loader)
+    assert resumed == ran[11:]
+
+
+def test_a_stateful_loader_that_was_not_given_is_warned_of(caplog):
+    saved_after(1, shuffled())
+    assert "pass it as loader=" in caplog.text
+
+
+def test_counted_epochs_are_counted():
+    with recording("sparse_dist")[0] as pipeline:
+        for epoch in range(3):
+            batches = iter(toy.make_batches(4))
+            for _ in range(4):
+                pipeline.progress(batches)
+            assert (pipeline.status().epochs, pipeline.status().position) == (epoch, 4)
 
 
 def saved_after(count, batches):

@@ -131,7 +131,7 @@ def test_each_kind_of_loss_gets_its_weight(loss, options):
             drain(pipeline, batches)
         return model.state_dict()
 
-    rows = torch.randn(11, 3, generator=torch.Generator().manual_seed(1))
+    rows = torch.randn(10, 3, generator=torch.Generator().manual_seed(1))
     assert_close(run([[part] for part in rows.split(4)], accumulate=3, **options), run([[rows]]))
     if "count_rows" in options:
         with pytest.raises(PipelineError, match="count_rows"):
@@ -407,3 +407,12 @@ def test_a_bad_option_is_refused_by_name(options):
 def test_a_misspelt_option_gets_the_nearest():
     with pytest.raises(TypeError, match="Did you mean clip_norm"):
         PIPELINES["base"](*toy.build(), "cpu", clip_grad_norm=1)
+
+
+def test_losses_that_change_their_kind_are_refused():
+    model = torch.nn.Linear(1, 1)
+    forward = lambda rows: (model(rows)[rows > 0], None)  # noqa: E731
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with PIPELINES["base"](model, optimizer, "cpu", forward, accumulate=2) as pipeline:
+        with pytest.raises(PipelineError, match="loss_reduction="):
+            drain(pipeline, [torch.ones(4, 1), torch.eye(4, 1)])

@@ -223,3 +223,16 @@ def _agreement_runs_ahead(name):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_agreement_is_off_the_callers_thread(two_ranks, name):
     assert two_ranks.run(_agreement_runs_ahead, name) == [{"embedline-loader"}] * 2
+
+
+def _switches_while_a_batch_is_kept():
+    ran = []
+    model, optimizer = sharded.build(embed=lambda m, b: ran.append(b.number) or [m.first(b.ids)])
+    with PIPELINES["sparse_dist"](model, optimizer, "cpu") as pipeline:
+        pipeline.progress(Failing(sharded.make_batches(), () if dist.get_rank() else (2,)))
+        events(pipeline, sharded.make_batches(3 - dist.get_rank(), start=10))
+    return ran
+
+
+def test_a_kept_batch_runs_before_the_next_iterator(two_ranks):
+    assert two_ranks.run(_switches_while_a_batch_is_kept) == [[0, 1, 10, 11, 12], [0, 1, 2, 10, 11]]

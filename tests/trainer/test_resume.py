@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torchrec.optim.warmup import WarmupOptimizer, WarmupStage
 
 from embedline.models import accelerate, make_optimizer, shard
 from embedline.trainer import CheckpointError, load_checkpoint, save_checkpoint
@@ -110,13 +111,12 @@ def _torchrec(name, shardings, accelerated, folder):
         model, optimizer = sharded.build(shardings=shardings)
         return accelerate(model) if accelerated else model, optimizer
 
-    check_resumes(
-        name, build, sharded.make_batches, folder, everything_but if accelerated else nothing
-    )
+    options = everything_but if accelerated else nothing
+    check_resumes(name, build, sharded.make_batches, folder, options)
 
 
 def everything_but(optimizer):
-    return {**everything(optimizer), "freeze": {"first.*.a.weight": 3}}
+    return {**everything(optimizer), "freeze": {"first.*.a.weight": 1}}
 
 
 @pytest.mark.parametrize(
@@ -127,6 +127,18 @@ def everything_but(optimizer):
 @pytest.mark.parametrize("name", PIPELINES)
 def test_torchrecs_tables(two_ranks, name, shardings, accelerated, tmp_path):
     two_ranks.run(_torchrec, name, shardings, accelerated, tmp_path)
+
+
+def _warms_up(folder):
+    def build(label):
+        model, optimizer = sharded.build()
+        return model, WarmupOptimizer(optimizer, [WarmupStage(max_iters=9, value=0.1)], lr=0.02)
+
+    check_resumes("sparse_dist", build, sharded.make_batches, folder)
+
+
+def test_torchrecs_warm_up_goes_on(two_ranks, tmp_path):
+    two_ranks.run(_warms_up, tmp_path)
 
 
 def build_custom(label):
