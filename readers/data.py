@@ -1,0 +1,197 @@
+"""Files that have been checked and indexed, ready to give batches."""
+
+import codecs
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from . import layouts, roles
+from .dialect import column_name
+from .encoding import Encoding, encode
+from .files import Block, Paths, TableFile, expand
+from .limits import DataError
+from .parquet import ParquetFile, as_text, is_parquet
+from .rows import Rows
+from .survey import Survey
+from .text import TextFile
+
+
+class _Entry(NamedTuple):
+    file: int
+    address: Any
+    first_row: int
+    rows: int
+
+
+class Data:
+    """What `open_data` returns. It holds no rows, and can be pickled to send it to other ranks."""
+
+    def __init__(
+        self,
+        files: list[TableFile],
+        index: list[_Entry],
+        encoding: Encoding,
+        names: list[str],
+        found: roles.Roles | None,
+    ) -> None:
+        self._files, self._index, self._names, self._roles = files, index, names, found
+        self.encoding, self.paths = encoding, [file.path for file in files]
+        self.rows = sum(entry.rows for entry in index)
+
+    def __str__(self) -> str:
+        """Say what each column was taken for, and what was unusual in the files."""
+        encoding, found = self.encoding, self._roles
+        where = self._files[0].path if len(self._files) == 1 else f"{len(self._files)} files"
+        layout = f" ({found.layout} layout)" if found and found.layout else ""
+        labels = [
+            each.name + (f" >= {each.positive_from:g}" if each.positive_from is not None else "")
+            for each in encoding.labels
+        ]
+        parts = {
+            "label": labels,
+            "dense": [each.name for each in encoding.dense],
+            "sparse": [
+                f"{each.name} ({each.rows:,} rows{', leading zeros count' * each.keeps_zeros})"
+                for each in encoding.sparse
+            ],
+            "ignored": [f"{name} ({why})" for name, why in found.ignored.items()] if found else [],
+        }
+        lines = [
+            f"  {role}: {', '.join(names)}" for role, names in parts.items() if names and found
+        ]
+        notes = [f"  note: {note}" for file in self._files for note in file.notes]
+        more = [f"  note: and {len(notes) - 10} more"] * (len(notes) > 10)
+        return "\n".join([f"{where}: {self.rows:,} rows{layout}", *lines, *notes[:10], *more])
+
+    def cells(self, columns: Sequence[str]) -> Iterator[tuple[str, ...]]:
+        """Return an iterator over the rows, with the text of these columns."""
+        first = self._files[0]
+        names = roles.resolve(columns, list(filter(None, first.names)), first.path)
+        for file in self._files:
+            _require(file, names)
+        texts = (
+            [as_text(block.columns[name]).to_pylist() for name in names]
+            for _, _, block in self._blocks(names, 0, self.rows)
+        )
+        return itertools.chain.from_iterable(zip(*block, strict=True) for block in texts)
+
+    def _encoded(self, start: int, end: int) -> Iterator[tuple[int, Rows]]:
+        """Yield the rows from `start` to `end`, in parts, each with the number of its first."""
+        for file, first, block in self._blocks(self._names, start, end):
+            rows = encode(block, self.encoding, file.decimal_mark)
+            yield (
+                max(start, first),
+                rows.between(max(0, start - first), min(len(rows), end - first)),
+            )
+
+    def _blocks(
+        self, names: Sequence[str], start: int, end: int
+    ) -> Iterator[tuple[TableFile, int, Block]]:
+        wanted = (e for e in self._index if e.first_row < end and start < e.first_row + e.rows)
+        for at, group in itertools.groupby(wanted, lambda entry: entry.file):
+            file, entries = self._files[at], list(group)
+            blocks = file.blocks(names, [entry.address for entry in entries])
+            for entry, block in zip(entries, blocks, strict=False):
+                yield file, entry.first_row, block
+
+
+def open_data(
+    paths: Paths,
+    *,
+    label: Sequence[str] | str | None = None,
+    dense: Sequence[str] | None = None,
+    sparse: Sequence[str] | None = None,
+    ignore: Sequence[str] = (),
+    positive_from: float | None = None,
+    binary: bool = True,
+    table_rows: int | None = None,
+    like: Encoding | None = None,
+    labelled: bool = True,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    max_rows: int | None = None,
+) -> Data:
+    """Read files once, to check every cell and to choose their encoding, or to apply `like`.
+
+    With `binary=False` a label may be any number. With `like` and `labelled=False` it is not read.
+    """
+    _check(encoding, decimal, table_rows)
+    given = [label] if isinstance(label, str) else label or ()
+    known = {
+        *roles.LABEL_NAMES,
+        *map(column_name, map(str, (*given, *(dense or ()), *(sparse or ())))),
+    }
+    files = _open(paths, like, like.columns if like else known, encoding, decimal)
+    if like is not None:
+        used: Any = (*(like.labels if labelled else ()), *like.dense, *like.sparse)
+        names = list(dict.fromkeys(column.name for column in used))
+        index = _scan(files, names, lambda block, mark: encode(block, like, mark), max_rows)
+        return Data(files, index, like, names, None)
+    first = next((file for file in files if file.sample and file.sample[0]), None)
+    if first is None:
+        raise DataError(f"{files[0].path} has no rows.")
+    survey = Survey(roles.infer(first, label, dense, sparse, ignore))
+    index = _scan(files, survey.names, survey.add, max_rows)
+    chosen = survey.encoding(list(filter(None, first.names)), positive_from, binary, table_rows)
+    used = (*chosen.labels, *chosen.dense, *chosen.sparse)
+    names = [column.name for column in used]
+    return Data(files, index, chosen, list(dict.fromkeys(names)), survey.roles)
+
+
+def _check(encoding: str | None, decimal: str | None, table_rows: int | None) -> None:
+    if decimal not in (None, ".", ","):
+        raise DataError(f"The decimal mark is '.' or ',', not {decimal!r}.")
+    if table_rows is not None and not 0 < table_rows < 2**32:
+        raise DataError(f"A table has 1 to {2**32 - 1:,} rows, not {table_rows:,}.")
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise DataError(f"There is no text encoding {encoding!r}. Try cp1251 or gbk.") from None
+
+
+def _open(
+    paths: Paths, like: Encoding | None, known: Any, encoding: str | None, decimal: str | None
+) -> list[TableFile]:
+    files: list[TableFile] = []
+    orders: list[Sequence[str]] = []
+    if like is not None:
+        labels = {each.name for each in like.labels}
+        orders = [like.columns, [name for name in like.columns if name not in labels]]
+    for path in expand(paths):
+        file = (
+            ParquetFile(path, decimal)
+            if is_parquet(path)
+            else TextFile(path, known, encoding, decimal)
+        )
+        layouts.name_columns(file, orders)
+        orders = orders or [list(filter(None, file.names))]
+        if any(each.sample and each.sample[0] for each in files):
+            file.sample = []  # only the first file's is needed, and there may be thousands
+        files.append(file)
+    return files
+
+
+def _require(file: TableFile, names: Sequence[str]) -> None:
+    for name in names:
+        if name not in file.names:
+            there = list(filter(None, file.names))
+            raise DataError(
+                f"{file.path} lacks the column {name}. It has {', '.join(there[:12])}"
+                f"{', ...' * (len(there) > 12)}."
+            )
+
+
+def _scan(files: list[TableFile], names: list[str], see: Any, max_rows: int | None) -> list[_Entry]:
+    for file in files:
+        _require(file, names)
+    index, rows = [], 0
+    for at, file in enumerate(files):
+        file.sample = []
+        for block in file.blocks(names, None):
+            if block.rows:
+                see(block, file.decimal_mark)
+                count = block.rows if max_rows is None else min(block.rows, max_rows - rows)
+                index.append(_Entry(at, block.address, rows, count))
+                if (rows := rows + count) == max_rows:
+                    return index
+    return index

@@ -1,0 +1,182 @@
+"""Finding the table in a text file: its separator, its header, and what stands above it."""
+
+import csv
+import io
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .limits import COLUMNS, LINE_BYTES, DataError
+from .numbers import MISSING, readings
+
+_SEPARATORS = ("\t", "::", ";", ",", "|", " ")
+_LOOKED_AT, _ABOVE_AT_MOST = 200, 50
+UNIT_SEPARATOR = "\x1f"
+"""Stands for `::`, since parsers take one character."""
+
+Record = tuple[int, list[str]]
+"""A line's number, and its cells."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    width: int
+    header: list[str] | None
+    first_line: int
+    """Where the rows start."""
+    above: list[Record]
+    """All before that, which files that were joined repeat."""
+    skipped: list[Record]
+    """Those of them that are no header."""
+
+
+def column_name(cell: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", cell).casefold().split())
+
+
+def squeezed(name: str) -> str:
+    """`user id`, `user_id` and `userId` are one column."""
+    return re.sub(r"[\s_]", "", name) or name
+
+
+def key(cells: list[str]) -> tuple[str, ...]:
+    return tuple(filter(None, map(column_name, cells)))
+
+
+def records(text: str, separator: str, first_line: int = 1) -> Iterator[Record]:
+    """Yield the records that are not empty."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * LINE_BYTES))
+    reader = csv.reader(
+        io.StringIO(text.replace("::", UNIT_SEPARATOR) if separator == "::" else text),
+        delimiter=UNIT_SEPARATOR if separator == "::" else separator,
+        quoting=csv.QUOTE_NONE if separator == "::" else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+    )
+    line = first_line
+    for cells in reader:
+        is_fence = len(cells) == 1 and cells[0].startswith("```")
+        if not is_fence and any(cell.strip(" \t\x1a\0\xa0") for cell in cells):
+            yield line, cells
+        line = first_line + reader.line_num
+
+
+def detect(text: str, path: Path, known: Collection[str]) -> Dialect:
+    """`known` are names that a header may have."""
+    if sum(ord(each) < 9 for each in text[:2000]) > max(8, len(text[:2000]) / 60):
+        raise DataError(f"{path} is neither text nor Parquet.")
+    if text.lstrip().startswith(('{"', "[{", "{\n", "[\n", "<?xml", "<!DOCTYPE", "<html")):
+        raise DataError(f"{path} is JSON, XML or HTML, not a table. Save it as CSV or Parquet.")
+    text = text.replace("\0", " ")
+    separator = _separator(text)
+    rows = list(itertools.islice(records(text, separator), _LOOKED_AT))
+    if not rows:
+        raise DataError(f"{path} is empty.")
+    width = _usual_width(rows[len(rows) // 2 :])[0]
+    if width > COLUMNS:
+        raise DataError(f"{path} has {width:,} columns, and the limit is {COLUMNS:,}.")
+    body = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]
+    numeric = [at for at in range(width) if _is_numeric([cells[at] for cells in body])]
+    place, start = _find_header(rows, width, numeric, known)
+    header = None if place is None else rows[place][1]
+    if header is not None and len(header) == width - 1 and any(cells[-1].strip() for cells in body):
+        header = ["", *header] if _counts_up(body) else header  # R gives its row names no name
+    if header is not None and _is_numbered(header) and header[0].strip() and _are_small(body):
+        raise DataError(
+            f"{path}, line {rows[start - 1][0]}: {', '.join(header[:4])}, ... may be a row, or the "
+            "numbers that pandas gives to columns. Put a header with names there or above it."
+        )
+    if header is not None:
+        width = max(width, len(header)) if len(key(header)) > width else width
+        header = None if _is_numbered(header) else [*header, *[""] * width][:width]
+    first_line = rows[start][0] if start < len(rows) else rows[-1][0] + 1
+    skipped = [row for at, row in enumerate(rows[:start]) if at != place]
+    return Dialect(separator, width, header, first_line, rows[:start], skipped)
+
+
+def _separator(text: str) -> str:
+    if declared := re.match(r'"?sep=(.)"?\n', text):
+        return declared[1]
+    shares: dict[str, tuple[float, int]] = {}
+    for candidate in _SEPARATORS:
+        rows = (
+            list(itertools.islice(records(text, candidate), _LOOKED_AT))
+            if candidate in text
+            else []
+        )
+        width, share = _usual_width(rows[len(rows) // 4 :]) if rows else (0, 0)
+        if width > 1 and not (candidate == " " and any(s > 0.5 for s, _ in shares.values())):
+            shares[candidate] = round(share, 1), sum(len(cells) == width for _, cells in rows[:3])
+    return max(shares, key=shares.__getitem__, default=",")
+
+
+def _usual_width(rows: list[Record]) -> tuple[int, float]:
+    counts = Counter(len(cells) for _, cells in rows)
+    width = max(counts, key=lambda each: (counts[each], each))
+    return width, counts[width] / len(rows)
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    filled = [cell for cell in cells[:20] if cell.strip() not in MISSING]
+    return 2 * sum(bool(readings(cell)) for cell in filled) > len(filled)
+
+
+def _counts_up(body: list[list[str]]) -> bool:
+    return len({cells[0] for cells in body}) == len(body) and all(c[0].isdigit() for c in body)
+
+
+def _are_small(body: list[list[str]]) -> bool:
+    """Whether each column has whole numbers as low as a column's number could be."""
+    columns = [[cell.strip() for cell in column] for column in zip(*body, strict=True)]
+    return all(any(cell.isdecimal() and len(cell) < 4 for cell in column) for column in columns)
+
+
+def _is_numbered(cells: list[str]) -> bool:
+    """pandas numbers the columns of a table that had no header."""
+    names = key([cell for cell in cells if not cell.startswith("Unnamed: ")])
+    return len(names) > 2 and names == tuple(map(str, range(len(names))))
+
+
+def _find_header(
+    rows: list[Record], width: int, numeric: list[int], known: Collection[str]
+) -> tuple[int | None, int]:
+    """Return which of the rows is the header, if any, and which is the first of the data."""
+
+    def numbers_in(cells: list[str]) -> int:
+        return sum(bool(readings(cells[at])) for at in numeric if at < len(cells))
+
+    def words_in(cells: list[str]) -> int:
+        filled = (cells[at] for at in numeric if at < len(cells))
+        return sum(cell.strip() not in MISSING and not readings(cell) for cell in filled)
+
+    def is_title(cells: list[str]) -> bool:
+        has_words = any(not readings(cell) for cell in key(cells))
+        is_sparse = len(key(cells)) <= min(2, width - 2) and not numbers_in(cells)
+        is_note = cells[0].startswith("#") or len(cells) < width - 1 or len(cells) == 1 < width
+        return has_words and (is_sparse or (is_note and 2 * numbers_in(cells) <= len(numeric)))
+
+    best, place = (0, 0), None
+    for at, (_, cells) in enumerate(rows[:_ABOVE_AT_MOST]):
+        names = set(key(cells))
+        if place is None and _is_numbered(cells):
+            return at, at + 1
+        is_wordy = words_in(cells) > numbers_in(cells) or (
+            not numeric and (not known or bool(names & set(known)))
+        )
+        if is_wordy and len(cells) >= width - 1 and 2 * len(names) >= min(width, len(cells)) - 1:
+            if (score := (len(names & set(known)), len(names))) > best:
+                best, place = score, at
+            if not numeric and len(names) >= width - 1:
+                break
+        elif not is_title(cells) and (place is not None or len(names) > 2 or width < 4):
+            break
+    if place is None:
+        return None, next((at for at, row in enumerate(rows) if not is_title(row[1])), 0)
+    # A row of units has no number in any of several numeric columns, and no row of data is so.
+    below = rows[place + 1][1] if place + 1 < len(rows) else []
+    has_units = len(numeric) > 1 and words_in(below) > 0 and not numbers_in(below)
+    return place, place + 1 + has_units

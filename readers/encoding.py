@@ -1,0 +1,155 @@
+"""How a file's columns become a model's inputs. A trained model needs the same again."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from embedline.models import Table
+
+from .files import Block
+from .ids import ZERO_BITS, hashed_bags
+from .limits import BadCell, DataError
+from .numbers import numbers
+from .parquet import as_text
+from .rows import Rows
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Label:
+    name: str
+    is_binary: bool
+    positive_from: float | None
+
+
+@dataclass(frozen=True)
+class Dense:
+    """A number x becomes (sign(x) log(1 + |x|) - mean) / scale, and an empty cell 0."""
+
+    name: str
+    mean: float
+    scale: float
+    has_gaps: bool
+    """A further input says whether the cell was empty."""
+
+
+@dataclass(frozen=True)
+class Sparse:
+    name: str
+    feature: str
+    """The name of its table, and its key in a batch."""
+    rows: int
+    keeps_zeros: bool
+    """The data had ids that differ only in leading zeros, so those count."""
+
+
+@dataclass(frozen=True)
+class Encoding:
+    columns: tuple[str, ...]
+    """Those of the first training file, by which a file with no header is read."""
+    labels: tuple[Label, ...]
+    dense: tuple[Dense, ...]
+    sparse: tuple[Sparse, ...]
+
+    @property
+    def dense_features(self) -> int:
+        """The width of a batch's dense features. With no dense column they are a constant."""
+        return max(1, sum(1 + column.has_gaps for column in self.dense))
+
+    @property
+    def features(self) -> list[str]:
+        """The keys of a batch's ids. With no sparse column there is one, with empty bags."""
+        return [column.feature for column in self.sparse] or ["none"]
+
+    def tables(self, dim: int, **options: Any) -> list[Table]:
+        """Return a table for each feature. `options` are those of `Table`."""
+        sizes = [column.rows for column in self.sparse] or [1]
+        options = {"pooling": "mean", **options}
+        return [Table(f, n, dim, **options) for f, n in zip(self.features, sizes, strict=True)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Encoding":
+        if (version := values.get("format_version")) != FORMAT_VERSION:
+            raise DataError(
+                f"The encoding has format version {version}, and this Embedline reads "
+                f"{FORMAT_VERSION}. Upgrade Embedline."
+            )
+        kinds = {"labels": Label, "dense": Dense, "sparse": Sparse}
+        parts: Any = {k: tuple(kind(**each) for each in values[k]) for k, kind in kinds.items()}
+        return cls(tuple(values["columns"]), **parts)
+
+
+@contextlib.contextmanager
+def in_column(block: Block, name: str, fix: str = "") -> Iterator[Any]:
+    """Yield a column, and give a bad cell of it its place."""
+    try:
+        yield block.columns[name]
+    except BadCell as bad:
+        hint = f". {fix}" if fix and str(bad).endswith("is not a number") else ""
+        raise DataError(f"{block.place(bad.row)}, column {name}: {bad}{hint}.") from None
+
+
+def label_values(block: Block, name: str, mark: str) -> np.ndarray:
+    with in_column(block, name, "A label is a number, true or false, or yes or no") as cells:
+        values = numbers(cells, mark)
+        for row in np.flatnonzero(np.isnan(values))[:1]:
+            raise BadCell(row, "the label is empty. Fill it in, or remove the row")
+    return values
+
+
+def dense_values(block: Block, name: str, mark: str) -> np.ndarray:
+    with in_column(block, name, f"Mend it, or if these are ids, pass --sparse {name}") as cells:
+        values = numbers(cells, mark).astype(np.float32)
+    squeezed: np.ndarray = np.copysign(np.log1p(np.abs(values)), values)
+    return squeezed
+
+
+def sparse_values(block: Block, name: str, mark: str) -> tuple[np.ndarray, np.ndarray]:
+    with in_column(block, name) as cells:
+        return hashed_bags(as_text(cells), mark)
+
+
+def encode(block: Block, encoding: Encoding, mark: str) -> Rows:
+    """A block without the label columns gets labels of 0."""
+    labels = np.zeros((block.rows, len(encoding.labels)), np.float32)
+    for at, label in enumerate(encoding.labels):
+        if label.name in block.columns:
+            labels[:, at] = _labels(block, label, mark)
+    dense, gaps = np.ones((encoding.dense_features, block.rows), np.float32), len(encoding.dense)
+    for at, column in enumerate(encoding.dense):
+        values = dense_values(block, column.name, mark)
+        is_empty = np.isnan(values)
+        dense[at] = (values - column.mean) / column.scale
+        dense[at, is_empty] = 0
+        if column.has_gaps:
+            dense[gaps], gaps = is_empty, gaps + 1
+    bags = [_table_rows(block, column, mark) for column in encoding.sparse]
+    nothing = np.empty(0, np.uint32), np.zeros(block.rows, np.int16)
+    return Rows.from_columns(labels, np.ascontiguousarray(dense.T), bags or [nothing])
+
+
+def _labels(block: Block, label: Label, mark: str) -> np.ndarray:
+    values = label_values(block, label.name, mark)
+    if label.positive_from is not None:
+        return values >= label.positive_from
+    with in_column(block, label.name):
+        for row in np.flatnonzero((values != 0) & (values != 1))[: label.is_binary]:
+            raise BadCell(row, f"the label is {values[row]:g}, where training had only 0 and 1")
+    return values
+
+
+def _table_rows(block: Block, column: Sparse, mark: str) -> tuple[np.ndarray, np.ndarray]:
+    hashes, lengths = sparse_values(block, column.name, mark)
+    if column.keeps_zeros:
+        hashes += (hashes & np.uint64(2**ZERO_BITS - 1)) * np.uint64(0x9E3779B97F4A7C15)
+    hashes >>= np.uint64(32)
+    hashes *= np.uint64(column.rows)
+    hashes >>= np.uint64(32)
+    return hashes.astype(np.uint32), lengths

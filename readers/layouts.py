@@ -1,0 +1,99 @@
+"""Giving each column a name, and recognising the Criteo and MovieLens layouts."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from .dialect import squeezed
+from .files import TableFile
+from .limits import DataError
+from .numbers import MISSING, readings
+
+COUNTS = tuple(f"i{n}" for n in range(1, 14))
+CATEGORIES = tuple(f"c{n}" for n in range(1, 27))
+CRITEO = ("label", *COUNTS, *CATEGORIES)
+RATINGS = ("userid", "movieid", "rating", "timestamp")
+_INDEX = re.compile(r"(unnamed: \d+(\.\d+)?)?")
+
+
+def values_of(cells: Sequence[str]) -> list[float] | None:
+    """Return the numbers in the filled cells, or None if one has something else."""
+    values = []
+    for cell in set(cells):
+        if cell.strip() not in MISSING:
+            if not (meanings := readings(cell)):
+                return None
+            values.append(meanings.get(".", meanings.get(",", 0)))
+    return values
+
+
+def name_columns(file: TableFile, like: Sequence[Sequence[str]]) -> None:
+    """Set `file.names`. A file with no header takes the first of `like` that has its width."""
+    if file.has_header:
+        for at, name in enumerate(file.names):
+            is_index = all(_INDEX.fullmatch(each) for each in file.names[: at + 1])
+            if _INDEX.fullmatch(name):
+                is_empty = not any(cell.strip() for cell in file.sample[at])
+                file.names[at] = "" if is_index or is_empty else f"column {at + 1}"
+        for name, count in Counter(filter(None, file.names)).items():
+            if count > 1:
+                raise DataError(f"{file.path}: the header has {name!r} twice. Rename one of them.")
+        spellings = (
+            {squeezed(name): name for name in like[0] if name not in file.names} if like else {}
+        )
+        for at, name in enumerate(file.names):
+            if like and name not in like[0]:
+                file.names[at] = spellings.pop(squeezed(name), name)
+        return
+    width = filled = len(file.sample)
+    while filled > 1 and not any(cell.strip() for cell in file.sample[filled - 1]):
+        filled -= 1
+    for first in (1, 0) if _is_index(file.sample[0]) else (0,):
+        for end in range(width, filled - 1, -1):
+            fitting = (names for names in like if len(names) == end - first)
+            if names := next(fitting, None) or (not like and _recognise(file.sample[first:end])):
+                file.names = [""] * first + list(names) + [""] * (width - end)
+                return
+    if like:
+        raise DataError(
+            f"{file.path} has {width} columns and no header, but {len(like[0])} are expected: "
+            f"{', '.join(like[0][:8])}{', ...' * (len(like[0]) > 8)}. Give it a header."
+        )
+    first = int(_is_index(file.sample[0]))
+    file.names = [""] * first + [str(number + 1) for number in range(width - first)]
+
+
+def _is_index(cells: list[str]) -> bool:
+    """pandas writes the rows' numbers first, unless it is told not to."""
+    numbers = [int(cell) for cell in cells if cell.strip().isdecimal()]
+    steps = (later - earlier for earlier, later in itertools.pairwise(numbers))
+    return len(numbers) == len(cells) > 4 and not numbers[0] and all(step == 1 for step in steps)
+
+
+def _recognise(columns: list[list[str]]) -> Sequence[str]:
+    """A few bad cells do not hide a layout, so that they are reported with their place."""
+
+    def are_numbers(cells: list[str], highest: float = math.inf) -> bool:
+        filled = [readings(cell) for cell in cells[:50] if cell.strip() not in MISSING]
+        return 2 * sum(min(each.values(), default=math.nan) <= highest for each in filled) >= len(
+            filled
+        )
+
+    if len(columns) == len(CRITEO) and are_numbers(columns[0], 1):
+        counts, categories = columns[1 : 1 + len(COUNTS)], columns[1 + len(COUNTS) :]
+        if all(map(are_numbers, counts)) and not all(map(are_numbers, categories)):
+            return CRITEO
+    if len(columns) == len(RATINGS):
+        ratings, times = values_of(columns[2][:50]), values_of(columns[3][:50])
+        if ratings and times and 0 <= min(ratings) <= max(ratings) <= 10 and min(times) > 1e8:
+            return RATINGS
+    return ()
+
+
+def layout_of(names: Sequence[str]) -> str:
+    if set(COUNTS + CATEGORIES) <= set(names):
+        return "Criteo"
+    joined = {squeezed(name).removesuffix("id") for name in names}
+    return "MovieLens" if {"user", "rating"} <= joined and joined & {"movie", "item"} else ""

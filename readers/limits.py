@@ -1,0 +1,21 @@
+"""What the readers refuse, and the error with which they do."""
+
+LINE_BYTES = 1 << 20
+COLUMNS = 4096
+IDS_IN_A_BAG = 16384
+
+
+class DataError(ValueError):
+    """A data file cannot be read. The message says where and why."""
+
+
+class BadCell(Exception):
+    """A cell of one column. Whoever catches it knows the file, the line and the column."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(problem)
+        self.row = row
+
+
+def shown(cell: str) -> str:
+    return repr(cell if len(cell) <= 40 else cell[:37] + "...")

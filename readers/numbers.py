@@ -1,0 +1,144 @@
+"""Cells to numbers. A kernel takes the plain ones, and Python those that people have formatted."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from embedline.models.kernels.native import kernel
+
+from .limits import BadCell, shown
+
+MISSING = frozenset({
+    "", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "-nan", "NULL", "null", "None", "\\N",
+})  # fmt: skip
+_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_FORMATTED = re.compile(
+    r"(?P<open>\()?(?P<sign>[-+])?[$€£¥]? ?(?P<inner>-)?(?P<digits>[\d.,' ]*\d[.,]?)"
+    r"(?P<exponent>[eE][-+]?\d{1,3})? ?(?P<unit>[%$€£¥])?(?P<minus>-)?(?(open)\))",
+    re.ASCII,
+)
+_GROUPED = r"[1-9]\d{{0,2}}(?:[{0}' ]\d{{3}})+"
+_WITH_MARK = {
+    mark: re.compile(rf"(?:\d*|{_GROUPED.format(other)})(?:\{mark}\d*)?")
+    for mark, other in (".,", ",.")
+}
+_POWERS = 10.0 ** np.arange(23)
+_ZERO, _NINE, _MINUS, _SPACE = b"09- "
+
+
+def readings(cell: str) -> dict[str, float]:
+    """Return what a cell means under each decimal mark that can apply: none, one or both."""
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-").replace("\u2019", "'")
+    if text.lower() in _WORDS:
+        return dict.fromkeys(".,", _WORDS[text.lower()])
+    if len(text) > 400 or not (parts := _FORMATTED.fullmatch(text)):
+        return {}
+    is_negative = parts["open"] or parts["inner"] or parts["minus"] or parts["sign"] == "-"
+    factor, found = (-1 if is_negative else 1) / (100 if parts["unit"] == "%" else 1), {}
+    for mark, pattern in _WITH_MARK.items():
+        if pattern.fullmatch(digits := parts["digits"].strip()):
+            plain = re.sub(rf"[^\d{mark}]", "", digits).replace(mark, ".")
+            found[mark] = factor * float(plain + (parts["exponent"] or ""))
+    return found
+
+
+def decimal_mark(columns: Iterable[list[str]]) -> str:
+    """Return the mark that a file's numbers show: ".", ",", "" for none, or "?" for doubt.
+
+    The doubt is a column with whole numbers beside ones like 1.382, and no other sign.
+    """
+    votes, is_doubtful = {".": 0, ",": 0}, False
+    for cells in columns:
+        filled = [cell for cell in set(cells) if cell.strip() not in MISSING]
+        marked = [cell for cell in filled if "." in cell or "," in cell]
+        meanings = [readings(cell) for cell in marked[:500]]
+        if not all(meanings):
+            continue
+        for meaning in meanings:
+            if len(meaning) == 1:
+                votes[next(iter(meaning))] += 1
+        is_doubtful |= bool(marked) and any(cell.strip().isdigit() for cell in filled)
+    if any(votes.values()):
+        return max(votes, key=votes.__getitem__)
+    return "?" if is_doubtful else ""
+
+
+def number(cell: str, mark: str) -> float:
+    """Return NaN for an empty cell. Raise ValueError, with the cause, for one that is no number."""
+    if cell.strip() in MISSING:
+        return math.nan
+    meanings = readings(cell)
+    if not meanings:
+        raise ValueError(f"{shown(cell)} is not a number")
+    if mark in (".", ",") and mark not in meanings:
+        raise ValueError(
+            f"{shown(cell)} does not fit the decimal mark {mark!r} of the file's other numbers"
+        )
+    if mark not in meanings and len(set(meanings.values())) > 1 and (mark or "," in cell):
+        raise ValueError(
+            f"{shown(cell)} may be {meanings['.']:.15g} or {meanings[',']:.15g}. Pass --decimal "
+            "with the file's decimal mark, '.' or ','"
+        )
+    value = meanings.get(mark, next(iter(meanings.values())))
+    if not abs(value) < 3e38:
+        raise ValueError(f"{shown(cell)} is too large a number")
+    return value
+
+
+def buffers(cells: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return the offsets and the bytes of an array of strings without nulls."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return bounds, np.frombuffer(data or b"", np.uint8)
+
+
+def numbers(cells: Any, mark: str) -> np.ndarray:
+    """Return a column as float64, with NaN where a cell is empty."""
+    if not pa.types.is_string(cells.type):
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        for row in np.flatnonzero(np.abs(values) >= 3e38)[:1]:
+            raise BadCell(row, f"{values[row]} is too large a number")
+        return np.array(values)
+    values = np.empty(len(cells))
+    if _parse(*buffers(cells), ord(mark or "."), _POWERS, values):
+        rows, known = np.flatnonzero(np.isinf(values)), dict[str, float]()
+        for row, cell in zip(rows.tolist(), cells.take(rows).to_pylist(), strict=True):
+            try:
+                values[row] = known[cell] if cell in known else number(cell, mark)
+            except ValueError as error:
+                raise BadCell(row, str(error)) from None
+            known[cell] = values[row]
+    return values
+
+
+@kernel
+def _parse(offsets: Any, data: Any, mark: int, powers: Any, values: Any) -> int:
+    """Leave infinity where a cell is not plain, and return how many those are."""
+    others = 0
+    for row in range(len(values)):
+        start, end = np.int64(offsets[row]), np.int64(offsets[row + 1])
+        while start < end and data[start] == _SPACE:
+            start += 1
+        if start == end:
+            values[row] = np.nan
+            continue
+        is_negative = data[start] == _MINUS
+        whole, digits, decimals, is_plain = 0.0, 0, -1, True
+        for at in range(start + is_negative, end):
+            if _ZERO <= data[at] <= _NINE:
+                whole, digits = 10 * whole + (data[at] - _ZERO), digits + 1
+                decimals += decimals >= 0
+            elif data[at] == mark and decimals < 0:
+                decimals = 0
+            else:
+                is_plain = False
+        if is_plain and 0 < digits < len(powers):
+            values[row] = (-whole if is_negative else whole) / powers[max(0, decimals)]
+        else:
+            values[row], others = np.inf, others + 1
+    return others

@@ -1,0 +1,151 @@
+"""One pass over the data, in flat memory, from which the encoding follows."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from embedline.models.kernels.native import kernel
+
+from .dialect import squeezed
+from .encoding import Dense, Encoding, Label, Sparse, dense_values, label_values, sparse_values
+from .files import Block
+from .ids import ZERO_BITS
+from .limits import DataError
+from .roles import Roles
+
+_SKETCH = 4096
+_ROWS_AN_ID, _ROOMY_TABLE, _LARGEST_TABLE = 32, 1 << 20, 1 << 25
+_ENOUGH_ROWS = 200
+"""Below this, ids that never repeat prove nothing."""
+
+
+class _Ids:
+    """The smallest hashes of a column, whose spacing tells how many ids it has."""
+
+    def __init__(self) -> None:
+        self._smallest, self.total, self.has_gaps = np.empty(0, np.uint64), 0, False
+
+    def add(self, hashes: np.ndarray, lengths: np.ndarray) -> None:
+        self.total, self.has_gaps = self.total + len(hashes), self.has_gaps or not lengths.all()
+        if len(self._smallest) == _SKETCH:
+            hashes = hashes[hashes < self._smallest[-1]]
+        both = np.sort(np.concatenate([self._smallest, hashes]))
+        self._smallest = both[np.diff(both, prepend=~both[:1]) != 0][:_SKETCH]
+
+    def distinct(self) -> int:
+        if len(self._smallest) < _SKETCH:
+            return len(self._smallest)
+        return min(
+            self.total, ((_SKETCH - 1) << 64) // (int(self._smallest[-1]) | 2**ZERO_BITS - 1)
+        )
+
+    def differ_in_zeros(self) -> bool:
+        return bool((np.diff(self._smallest >> np.uint64(ZERO_BITS)) == 0).any())
+
+
+class _Labels:
+    def __init__(self) -> None:
+        self.values: set[float] = set()
+        self.highest = -math.inf
+        self.first_odd = ""
+
+    def add(self, values: np.ndarray, block: Block, name: str) -> None:
+        self.values.update(np.unique(values)[:3].tolist() if len(self.values) < 3 else ())
+        self.highest = max(self.highest, values.max(initial=-math.inf))
+        for row in np.flatnonzero((values != 0) & (values != 1))[: not self.first_odd]:
+            self.first_odd = f"{block.place(row)}, column {name}: the label is {values[row]:g}"
+
+
+@kernel
+def _add_moments(values: Any, moments: Any) -> None:
+    """Welford's sums, row by row, so that the cut of the blocks changes no bit."""
+    count, mean, squares = moments[0], moments[1], moments[2]
+    for value in values:
+        if not np.isnan(value):
+            count, step = count + 1, value - mean
+            mean += step / count
+            squares += step * (value - mean)
+    moments[0], moments[1], moments[2] = count, mean, squares
+
+
+class Survey:
+    def __init__(self, roles: Roles) -> None:
+        self.roles, self._rows = roles, 0
+        self.names = list(dict.fromkeys([*roles.labels, *roles.dense, *roles.sparse]))
+        self._labels = {name: _Labels() for name in roles.labels}
+        self._moments = {name: np.zeros(3) for name in roles.dense}
+        self._ids = {name: _Ids() for name in roles.sparse}
+
+    def add(self, block: Block, mark: str) -> None:
+        self._rows += block.rows
+        for name, labels in self._labels.items():
+            labels.add(label_values(block, name, mark), block, name)
+        for name, moments in self._moments.items():
+            _add_moments(dense_values(block, name, mark), moments)
+        for name, ids in self._ids.items():
+            ids.add(*sparse_values(block, name, mark))
+
+    def encoding(
+        self,
+        columns: Sequence[str],
+        positive_from: float | None,
+        binary: bool,
+        table_rows: int | None,
+    ) -> Encoding:
+        labels = [self._label(name, positive_from, binary) for name in self._labels]
+        dense = [column for name in self._moments if (column := self._dense(name))]
+        sparse: list[Sparse] = []
+        for name, ids in self._ids.items():
+            if why := name in self.roles.tentative and self._why_no_id(ids):
+                if all(column.name != name for column in dense):
+                    self.roles.ignored.setdefault(name, why)
+                continue
+            feature = re.sub(r"[./\\\0]", "_", squeezed(name))
+            while any(feature == column.feature for column in sparse):
+                feature += "_"
+            rows = table_rows or _table_size(ids.distinct())
+            sparse.append(Sparse(name, feature, rows, ids.differ_in_zeros()))
+        if not (dense or sparse):
+            left_out = ", ".join(f"{name} ({why})" for name, why in self.roles.ignored.items())
+            raise DataError(
+                f"No column is left to learn from{left_out and ': '}{left_out}. Name some with "
+                "--dense or --sparse."
+            )
+        return Encoding(tuple(columns), tuple(labels), tuple(dense), tuple(sparse))
+
+    def _label(self, name: str, positive_from: float | None, binary: bool) -> Label:
+        seen = self._labels[name]
+        if not seen.first_odd and (positive_from is None or len(self._labels) > 1):
+            return Label(name, True, None)
+        if positive_from is None and seen.values == {-1, 1}:
+            positive_from = 1
+        if positive_from is None and binary:
+            if not (name == "rating" and self.roles.layout == "MovieLens" and seen.highest <= 10):
+                raise DataError(
+                    f"{seen.first_odd}, not 0 or 1. Pass --positive-from with the least value "
+                    "that counts as 1, or --head regression."
+                )
+            positive_from = 4 if seen.highest <= 5 else 8
+        return Label(name, positive_from is not None, positive_from)
+
+    def _dense(self, name: str) -> Dense | None:
+        count, mean, squares = self._moments[name].tolist()
+        if name in self.roles.tentative and not squares and count in (0, self._rows):
+            self.roles.ignored[name] = "constant"
+            return None
+        return Dense(name, mean, math.sqrt(squares / count) if squares else 1, count < self._rows)
+
+    def _why_no_id(self, ids: _Ids) -> str:
+        if not ids.total or (ids.distinct() == 1 and not ids.has_gaps):
+            return "constant" if ids.total else "empty"
+        is_unique = self._rows >= _ENOUGH_ROWS and ids.distinct() > 0.9 * ids.total
+        return "its values hardly repeat" if is_unique else ""
+
+
+def _table_size(distinct: int) -> int:
+    """Leave room, so that few ids share a row; less of it where the table would be large."""
+    roomy = min(_ROWS_AN_ID * distinct, max(_ROOMY_TABLE, 2 * distinct))
+    return min(_LARGEST_TABLE, max(roomy, min(distinct**2 * 8, 4096), 1))

@@ -1,0 +1,172 @@
+"""CSV, TSV and `::` files. PyArrow parses each block, and Python one that is irregular."""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from . import dialect, raw
+from .dialect import UNIT_SEPARATOR, Record, column_name, key
+from .files import Block, TableFile
+from .limits import LINE_BYTES, DataError, shown
+from .numbers import buffers, decimal_mark
+
+SAMPLE_ROWS = 2000
+_TOTALS = {"total", "totals", "grand total", "sum", "average"}
+
+
+class TextFile(TableFile):
+    def __init__(
+        self, path: Path, known: Collection[str], encoding: str | None, decimal: str | None
+    ) -> None:
+        super().__init__(path)
+        self._encoding = encoding
+        with raw.opened(path, encoding) as stream:
+            start = stream.read(LINE_BYTES + 3)
+        lines = raw.tidy(start)[0].decode()
+        if len(start) > LINE_BYTES + 2 and "\n" not in lines:
+            raise DataError(f"{path}, line 1: the line is longer than {LINE_BYTES:,} bytes.")
+        whole = lines[: lines.rindex("\n")] if len(start) > LINE_BYTES + 2 else lines
+        self._dialect = found = dialect.detect(whole, path, known)
+        self._repeated = {key(cells) for _, cells in found.above}
+        self.has_header = found.header is not None
+        self.names = [column_name(cell) for cell in found.header or [""] * found.width]
+        for line, cells in found.skipped[:3]:
+            self.notes.append(
+                f"{path}, line {line} is no row of the table: {shown(' '.join(cells).strip())}"
+            )
+        rows = [cells for _, cells in itertools.islice(self._first_records(), SAMPLE_ROWS)]
+        self.sample = [[cells[at] for cells in rows] for at in range(found.width)]
+        self._totals = _TOTALS - {column_name(cells[0]) for cells in rows[:-1]}
+        self.decimal_mark = decimal or decimal_mark(self.sample)
+        if self.decimal_mark == "?" and found.separator == ",":
+            self.decimal_mark = "."  # whoever writes 1.382 for 1382 separates with semicolons
+
+    def _first_records(self) -> Iterator[Record]:
+        with raw.opened(self.path, self._encoding) as stream:
+            for line, block in raw.blocks(stream, self.path, self._dialect.separator):
+                yield from self._records(*self._rows_only(line, block))
+
+    def blocks(self, names: Sequence[str], addresses: Iterable[Any] | None) -> Iterator[Block]:
+        self.check_unchanged()
+        with raw.opened(self.path, self._encoding) as stream:
+            if addresses is not None:
+                for offset, size, line in addresses:
+                    stream.seek(offset)
+                    yield self._parse(names, offset, line, stream.read(size))
+                return
+            offset = 0
+            for line, block in raw.blocks(stream, self.path, self._dialect.separator):
+                yield self._parse(names, offset, line, block)
+                offset += len(block)
+
+    def _rows_only(self, line: int, block: bytes) -> tuple[int, bytes]:
+        block, is_windows = raw.tidy(block)
+        note = f"{self.path} is not UTF-8, and is read as Windows-1252. If not, pass --encoding."
+        if is_windows and note not in self.notes:
+            self.notes.append(note)
+        if (above := self._dialect.first_line - line) > 0:
+            parts = block.split(b"\n", above)
+            return line + above, parts[above] if len(parts) > above else b""
+        return line, block
+
+    def _parse(self, names: Sequence[str], offset: int, first_line: int, data: bytes) -> Block:
+        line, block = self._rows_only(first_line, data)
+        columns = self._with_arrow(block) or self._with_python(line, block)
+
+        def place(row: int) -> str:
+            found = next(itertools.islice(self._records(line, block), row, None))
+            return f"{self.path}, line {found[0]}"
+
+        if len(columns[0]) and column_name(columns[0][-1].as_py()).rstrip(":") in self._totals:
+            raise DataError(f"{place(len(columns[0]) - 1)} holds totals, not a row. Remove it.")
+        chosen = {name: columns[self.names.index(name)] for name in names}
+        return Block(chosen, len(columns[0]), (offset, len(data), first_line), place)
+
+    def _with_arrow(self, block: bytes) -> list[Any] | None:
+        separator, names = self._dialect.separator, list(map(str, range(self._dialect.width)))
+        has_quotes = separator != "::" and b'"' in block
+        if separator == "::":
+            block, separator = block.replace(b"::", UNIT_SEPARATOR.encode()), UNIT_SEPARATOR
+        if (has_quotes and f'{separator} "'.encode() in block) or (
+            separator == " " and (b"  " in block or b"\n " in block)
+        ):
+            return None
+        try:
+            table = csv.read_csv(
+                pa.BufferReader(block),
+                csv.ReadOptions(column_names=names, use_threads=False, block_size=len(block) + 1),
+                csv.ParseOptions(delimiter=separator, quote_char='"' if has_quotes else False),
+                csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        columns = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        has_breaks = has_quotes and len(table) != sum(map(bool, block.split(b"\n")))
+        return None if has_breaks or self._has_odd_rows(columns) else columns
+
+    def _has_odd_rows(self, columns: list[Any]) -> bool:
+        """Whether a row may be empty, or repeat what stands above the table."""
+        names = {"", *(name for each in self._repeated for name in each)}
+        offsets, data = buffers(columns[0])
+        if np.diff(offsets).all() and not any(name[:1].isdigit() for name in names):
+            starts = data[offsets[:-1]]
+            if (
+                (starts >= ord("0")) & (starts <= ord("9"))
+            ).all():  # the usual case, at little cost
+                return False
+        above, maybe = pa.array(names), None
+        for column in columns:
+            here = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(column)), above)
+            maybe = here if maybe is None else pc.and_(maybe, here)
+            if not pc.any(maybe).as_py():
+                return False
+        return True
+
+    def _with_python(self, line: int, block: bytes) -> list[Any]:
+        rows = [cells for _, cells in self._records(line, block)]
+        return [pa.array([r[at] for r in rows], pa.string()) for at in range(self._dialect.width)]
+
+    def _records(self, first_line: int, block: bytes) -> Iterator[Record]:
+        found, text = self._dialect, block.decode().replace("\0", " ")
+        header = key(found.header or [])
+        for line, whole in dialect.records(text, found.separator, first_line):
+            where, cells = f"{self.path}, line {line}", self._without_glued_header(whole)
+            if any(
+                cell.count(found.separator) >= found.width - 1 and "\n" in cell for cell in cells
+            ):
+                raise DataError(
+                    f"{where}: a quote opens here and takes in the rows below. Close it, or write "
+                    'a quote that belongs to the text as "" within quotes.'
+                )
+            if self._repeated and (names := key(cells)) in self._repeated:
+                continue
+            if header and sorted(names) == sorted(header):
+                raise DataError(
+                    f"{where}: the header comes again, in another order. Pass the files that were "
+                    "joined here one by one."
+                )
+            missing = (
+                self.names[len(cells) :] if found.header else ["?"] * (found.width - len(cells))
+            )
+            if any(missing) or any(cell.strip() for cell in cells[found.width :]):
+                cause = "it was cut short, or is no row" if missing else "a cell lacks its quotes"
+                raise DataError(
+                    f"{where}: found {len(cells)} columns, not {found.width}. It may be that "
+                    f"{cause}. Mend or remove it."
+                )
+            yield line, [*cells, *[""] * len(missing)]
+
+    def _without_glued_header(self, cells: list[str]) -> list[str]:
+        """`cat` puts a header right behind the last row of a file that has no final line end."""
+        header, width = self._dialect.header, self._dialect.width
+        if header and len(cells) == 2 * width - 1 > 1 and key(cells[width:]) == key(header[1:]):
+            return [*cells[: width - 1], cells[width - 1].removesuffix(header[0])]
+        return cells
