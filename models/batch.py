@@ -15,7 +15,7 @@ class Batch:
     sparse_features: Any
     """A `KeyedJaggedTensor` or `KeyedIds` with a bag of ids for each feature and row."""
     labels: torch.Tensor
-    """0 or 1 for each row."""
+    """One for each row, or shaped (rows, tasks)."""
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
         return Batch(*(part.to(device, non_blocking=non_blocking) for part in self._parts()))

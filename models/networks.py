@@ -10,6 +10,8 @@ from torch import nn
 from . import torchrec_adapter
 from .batch import Batch
 from .embedding_tables import EmbeddingTables
+from .heads import Head, build_head
+from .heads.registry import HeadSpec
 from .tables import Table, check_names
 
 
@@ -75,7 +77,7 @@ class _CrossNetwork(nn.Module):
 
 
 class _ClickModel(nn.Module):
-    """Bottom MLP and embeddings, an interaction, a top MLP, and the logistic loss."""
+    """Bottom MLP and embeddings, an interaction, a top MLP, and a head."""
 
     def __init__(
         self,
@@ -84,6 +86,7 @@ class _ClickModel(nn.Module):
         bottom_widths: Sequence[int],
         interaction: _DotInteraction | _CrossNetwork,
         top_mlp: Sequence[int],
+        head: HeadSpec,
     ) -> None:
         super().__init__()
         self.features = list(features)
@@ -92,7 +95,7 @@ class _ClickModel(nn.Module):
         self.interaction = interaction
         top_widths = [interaction.width, *top_mlp]
         self.top = _mlp(top_widths)
-        self.head = nn.Linear(top_widths[-1], 1)
+        self.head = build_head(head, top_widths[-1])
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         # Called first, so that the exchange of embeddings runs beside the bottom MLP.
@@ -101,15 +104,21 @@ class _ClickModel(nn.Module):
         by_feature = pooled.to_dict()  # sharding changes the order of the columns
         joined = torch.cat([dense, *(by_feature[name] for name in self.features)], dim=1)
         logits = self.head(self.top(self.interaction(joined))).squeeze(1)
-        loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels.float())
+        loss = self._loss(logits, batch.labels)
         return loss, Output(loss.detach(), logits.detach(), batch.labels)
+
+    def _loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if isinstance(self.head, Head):
+            return self.head.loss(logits, labels)
+        # A module that the user has put in the head's place.
+        return nn.functional.binary_cross_entropy_with_logits(logits, labels.float())
 
 
 class DLRM(_ClickModel):
     """Predicts a click from the dot products of all pairs of embeddings.
 
     `embeddings` is a list of tables, an `EmbeddingTables`, or TorchRec's `EmbeddingBagCollection`.
-    `bottom_mlp` and `top_mlp` are hidden widths.
+    `bottom_mlp` and `top_mlp` are hidden widths. `head` is what `build_head` takes.
     """
 
     def __init__(
@@ -119,6 +128,7 @@ class DLRM(_ClickModel):
         dense_features: int = 13,
         bottom_mlp: Sequence[int] = (128,),
         top_mlp: Sequence[int] = (512, 256),
+        head: HeadSpec = "binary",
     ) -> None:
         module, features = _resolve(embeddings)
         widths = list(features.values())
@@ -129,7 +139,7 @@ class DLRM(_ClickModel):
             )
         bottom = [dense_features, *bottom_mlp, widths[0]]
         interaction = _DotInteraction(len(widths) + 1, widths[0])
-        super().__init__(module, features, bottom, interaction, top_mlp)
+        super().__init__(module, features, bottom, interaction, top_mlp, head)
 
 
 class DCNv2(_ClickModel):
@@ -144,6 +154,7 @@ class DCNv2(_ClickModel):
         top_mlp: Sequence[int] = (512, 256),
         cross_layers: int = 3,
         cross_rank: int = 64,
+        head: HeadSpec = "binary",
     ) -> None:
         module, features = _resolve(embeddings)
         widths = list(features.values())
@@ -151,4 +162,4 @@ class DCNv2(_ClickModel):
             raise ValueError("cross_layers and cross_rank must be 1 or more.")
         bottom = [dense_features, *bottom_mlp, max(widths)]
         interaction = _CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
-        super().__init__(module, features, bottom, interaction, top_mlp)
+        super().__init__(module, features, bottom, interaction, top_mlp, head)

@@ -10,6 +10,7 @@ from torch import nn
 from . import torchrec_adapter
 from .embedding_tables import EmbeddingTables
 from .table_optimizer import TableOptimizer
+from .wrapping import WrapPolicy, check_policy
 
 SHARDINGS = ("table_wise", "row_wise", "column_wise", "data_parallel")
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -22,13 +23,17 @@ def shard(
     sharding: str | None = None,
     table_optimizer: TableOptimizer | None = None,
     process_group: dist.ProcessGroup | None = None,
+    wrap_policy: WrapPolicy | None = None,
 ) -> nn.Module:
     """Return the model as TorchRec's `DistributedModelParallel`. Every rank must call this.
 
     It shards the model's `EmbeddingTables`, table-wise, and TorchRec's bag and sequence
     collections. `sharding` and `table_optimizer` are for the latter; with `sharding=None` the
-    planner picks table-, row- or column-wise shards for each table.
+    planner picks table-, row- or column-wise shards for each table. The dense part runs under DDP,
+    or with a `wrap_policy` under FSDP2.
     """
+    if wrap_policy is not None:
+        check_policy(wrap_policy)
     if sharding not in (None, *SHARDINGS):
         raise ValueError(f"sharding is None or one of {', '.join(SHARDINGS)}, not {sharding!r}.")
     planning = torchrec_adapter.load("planning")
@@ -58,7 +63,12 @@ def shard(
         )
     shardings = [sharding] if sharding else [s for s in SHARDINGS if s != "data_parallel"]
     sharded: nn.Module = planning.distribute(
-        model, torch.device(device), shardings, optimizer, process_group or dist.group.WORLD
+        model,
+        torch.device(device),
+        shardings,
+        optimizer,
+        process_group or dist.group.WORLD,
+        wrap_policy,
     )
     return sharded
 

@@ -10,6 +10,7 @@ from torch import nn
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.model_parallel import DataParallelWrapper
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
@@ -17,6 +18,7 @@ from torchrec.optim.optimizers import in_backward_optimizer_filter
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from ..table_optimizer import TableOptimizer
+from ..wrapping import WrapPolicy, shard_dense
 from . import collections
 from .sharded_tables import EmbeddingTablesSharder
 
@@ -41,12 +43,21 @@ def _sharders(shardings: list[str], device: torch.device) -> list[Any]:
     return [BagSharder(), SequenceSharder(), EmbeddingTablesSharder(device)]
 
 
+class _FullyShard(DataParallelWrapper):
+    def __init__(self, policy: WrapPolicy) -> None:
+        self._policy = policy
+
+    def wrap(self, dmp: Any, env: Any, device: torch.device) -> None:
+        shard_dense(dmp.module, self._policy, device, env.process_group)
+
+
 def distribute(
     model: nn.Module,
     device: torch.device,
     shardings: list[str],
     optimizer: TableOptimizer,
     group: dist.ProcessGroup,
+    wrap_policy: WrapPolicy | None,
 ) -> nn.Module:
     parameters = [p for collection in collections(model) for p in collection.parameters()]
     for parameter in parameters if shardings != ["data_parallel"] else ():
@@ -72,7 +83,12 @@ def distribute(
     tables = {id(parameter) for parameter in parameters if not parameter.is_meta}
     weights = {name: p for name, p in model.named_parameters() if id(p) in tables}
     sharded: nn.Module = DistributedModelParallel(
-        model, ShardingEnv.from_process_group(group), device, plan, sharders
+        model,
+        ShardingEnv.from_process_group(group),
+        device,
+        plan,
+        sharders,
+        data_parallel_wrapper=None if wrap_policy is None else _FullyShard(wrap_policy),
     )
     _copy_weights(weights, model, group)
     return sharded

@@ -1,0 +1,53 @@
+"""The base class of heads."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from ..metrics import Metrics
+
+TASKS = ("binary", "regression")
+
+
+class Head(nn.Module):
+    """Made as `Head(width, **arguments)`; `forward` maps (rows, width) to (rows, tasks).
+
+    The other methods follow from `tasks`. They get logits and labels shaped (rows,) for one task,
+    and must not use parameters, which FSDP has put away by then.
+    """
+
+    tasks: Sequence[str] = ("binary",)
+    """For each label, "binary" or "regression"."""
+
+    def loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Return the mean over the rows, summed over the tasks."""
+        return torch.stack(self.losses(logits, labels)).sum()
+
+    def losses(self, logits: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
+        if logits.shape != labels.shape:
+            raise ValueError(
+                f"The head gives the shape {tuple(logits.shape)}, but the labels have "
+                f"{tuple(labels.shape)}. Give it one task for each label."
+            )
+        functions = {
+            "binary": nn.functional.binary_cross_entropy_with_logits,
+            "regression": nn.functional.mse_loss,
+        }
+        parts = zip(self.tasks, self._by_task(logits), self._by_task(labels.float()), strict=True)
+        return [functions[task](mine, truth) for task, mine, truth in parts]  # type: ignore[operator]
+
+    def predict(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return a probability for each binary task, and the value for a regression."""
+        parts = zip(self.tasks, self._by_task(logits.float()), strict=True)
+        scores = [each.sigmoid() if task == "binary" else each for task, each in parts]
+        return torch.stack(scores, dim=1).reshape(logits.shape)
+
+    def metrics(self) -> Metrics:
+        return Metrics(self.tasks)
+
+    def calibrate(self, labels: torch.Tensor) -> None:
+        """See some labels before training, to start near their mean and scale."""
+
+    def _by_task(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
+        return [values] if values.dim() == 1 else values.unbind(1)
