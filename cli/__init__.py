@@ -1,21 +1,33 @@
 """The `embedline` command."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from embedline.bench import command as bench
-
 __all__ = ["main"]
+
+_COMMANDS = {
+    "train": ("embedline.cli.train", "train a model on a click log or on ratings"),
+    "predict": ("embedline.cli.predict", "score a file with a trained model"),
+    "bench": ("embedline.bench.command", "compare the pipelines' speed and memory"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="embedline", description="Train pipelines for recommendation models."
     )
     parser.add_argument("--version", action="version", version=metadata.version("embedline"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    bench.configure(commands.add_parser("bench", help="compare the pipelines' speed and memory"))
-    arguments = parser.parse_args(argv)
-    status: int = arguments.run(arguments)
-    return status
+    for name, (module, purpose) in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose)
+        if name in argv[:1]:  # only then, since most of them import torch
+            importlib.import_module(module).configure(command)
+            arguments = command.parse_intermixed_args(argv[1:])
+            status: int = arguments.run(arguments)
+            return status
+    parser.parse_args(argv)
+    return 2

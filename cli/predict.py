@@ -1,0 +1,50 @@
+"""The command line of `embedline predict`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from embedline.trainer import launch
+from embedline.trainer.prediction import predict
+from embedline.trainer.settings import OPTIONS, converted, flag
+
+from .mistakes import check_writable, reported
+
+_FROM_TRAIN = ("imports", "encoding", "decimal", "table_dir", "device")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Write a CSV with a score for each row of the files, in their order."
+    parser.allow_abbrev = False
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="the --out of a run, or its best/ or last/")
+    add(
+        "files", nargs="+", metavar="FILE", help="with the training's columns; labels may be absent"
+    )
+    add("--out", metavar="CSV", help="default: standard output")
+    add("--keep", metavar="A,B", default="", help="columns to copy beside the scores")
+    for name in _FROM_TRAIN:
+        option = OPTIONS[name]
+        action = "append" if option.get("repeats") else "store"
+        add(flag(name), dest=name, action=action, metavar=option["metavar"], help=option["help"])
+
+
+@reported
+def run(arguments: argparse.Namespace) -> None:
+    flags = {name: getattr(arguments, name) for name in _FROM_TRAIN}
+    given = {name: converted(name, v, flag(name)) for name, v in flags.items() if v is not None}
+    out = None if arguments.out in (None, "-") else Path(arguments.out)
+    if out:
+        check_writable("--out", arguments.out)
+    launch.quieten()
+    rows = predict(
+        Path(arguments.checkpoint),
+        arguments.files,
+        out=out,
+        keep=[name.strip() for name in arguments.keep.split(",") if name.strip()],
+        device=launch.choose_device(given.get("device", "auto")),
+        given=given,
+    )
+    if out:
+        print(f"wrote {rows:,} scores to {out}", file=sys.stderr)

@@ -1,0 +1,106 @@
+"""The command line of `embedline train`."""
+
+import argparse
+import glob
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from embedline.trainer import launch, run_folder
+from embedline.trainer.settings import OPTIONS, Settings, UserError, converted, flag, read_toml
+from embedline.trainer.training import train
+
+from .mistakes import check_writable, reported
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Train a recommendation model on a click log or on ratings. Criteo and MovieLens files "
+        "need no flags; for others, the columns' roles are inferred and printed."
+    )
+    parser.usage = "%(prog)s FILE... [options]"
+    parser.allow_abbrev = False
+    parser.set_defaults(run=run)
+    parser.add_argument("--config", metavar="TOML", help="options from a file; flags override it")
+    groups = {
+        title: parser.add_argument_group(title)
+        for title in dict.fromkeys(o["group"] for o in OPTIONS.values())
+    }
+    for name, option in OPTIONS.items():
+        default, add = option["default"], groups[option["group"]].add_argument
+        shown = ",".join(map(str, default)) if isinstance(default, tuple) else default
+        has_default = shown not in (None, "", {}) and not isinstance(default, bool)
+        text = option["help"] + f" (default: {shown})" * has_default
+        if name == "files":
+            add(name, nargs="*", metavar="FILE", help=text)
+        elif name == "resume":
+            add(
+                flag(name),
+                nargs="?",
+                const=True,
+                metavar="DIR",
+                help=text + ", or with that in DIR",
+            )
+        elif isinstance(default, bool):
+            add(flag(name), action="store_const", const=True, help=text)
+        else:
+            action = "append" if option.get("repeats") else "store"
+            add(flag(name), dest=name, action=action, metavar=option["metavar"], help=text)
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    given = read_toml(Path(arguments.config)) if arguments.config else {}
+    flags: dict[str, Any] = {name: getattr(arguments, name) for name in OPTIONS}
+    if isinstance(flags["resume"], str):
+        if flags["out"] and Path(flags["out"]).resolve() != Path(flags["resume"]).resolve():
+            raise UserError("A resumed run stays in its folder. Give --resume and --out the same.")
+        flags.update(out=flags["resume"], resume=True)
+    flags = {name: value for name, value in flags.items() if value not in (None, [])}
+    for name, other in (("valid", "holdout"), ("holdout", "valid")):
+        if name in flags:
+            given.pop(other, None)
+    given.update({name: converted(name, value, flag(name)) for name, value in flags.items()})
+    if not given.get("resume"):
+        return Settings(**given)
+    if not given.get("out") or given.get("overwrite"):
+        raise UserError("--resume needs the run's folder as --out, and no --overwrite.")
+    return run_folder.resumed(Path(given["out"]), given)
+
+
+def _check(settings: Settings) -> None:
+    if not settings.files:
+        raise UserError("Name the file to train on, as in: embedline train clicks.csv")
+    if settings.valid and settings.holdout is not None:
+        raise UserError("--valid and --holdout exclude each other. Leave one out.")
+    if settings.cache_mb and settings.placement == "device":
+        raise UserError("--cache-mb is for --placement host or disk.")
+    if settings.out:
+        if run_folder.has_run(Path(settings.out)) and not (settings.resume or settings.overwrite):
+            raise UserError(
+                f"{settings.out} holds a run. Pass --resume, --overwrite or another --out."
+            )
+        if Path(settings.out).is_file():
+            raise UserError(f"--out: {settings.out} is a file. Name a folder.")
+        Path(settings.out).mkdir(parents=True, exist_ok=True)
+    if settings.table_dir and not os.access(settings.table_dir, os.W_OK):
+        raise UserError(f"--table-dir: cannot write to {settings.table_dir}.")
+    if settings.json and settings.json != "-":
+        check_writable("--json", settings.json)
+        names = (*settings.files, *settings.valid)
+        inputs = [
+            path for name in names for path in (name, *glob.glob(name)) if os.path.exists(path)
+        ]
+        if os.path.exists(settings.json) and any(
+            os.path.samefile(settings.json, p) for p in inputs
+        ):
+            raise UserError(f"--json: {settings.json} is one of the input files. Name another.")
+
+
+@reported
+def run(arguments: argparse.Namespace) -> None:
+    _check(settings := _settings(arguments))
+    result = launch.run(train, settings)
+    if result is not None and settings.json:
+        text = json.dumps(result, indent=2, allow_nan=False) + "\n"
+        print(text, end="") if settings.json == "-" else Path(settings.json).write_text(text)

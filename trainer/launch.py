@@ -1,0 +1,187 @@
+"""Running a function on every rank: here, in processes that this one starts, or under torchrun."""
+
+import contextlib
+import ctypes
+import datetime
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from embedline.models import InstallationError, StorageError
+from embedline.pipelines import PipelineError
+from embedline.readers import DataError
+from embedline.trainer import CheckpointError
+
+from .settings import Settings, UserError
+
+MISTAKES = (
+    UserError, DataError, CheckpointError, StorageError, InstallationError, PipelineError, OSError,
+    MemoryError,
+)  # fmt: skip
+_Result = TypeVar("_Result")
+Work = Callable[[Settings, "Rank"], Any]
+_READING_TIMEOUT = datetime.timedelta(days=1)
+_SET_DEATH_SIGNAL = 1
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    count: int
+    device: torch.device
+    group: dist.ProcessGroup | None
+    """On gloo, and patient: the others wait in it while the first rank reads all the data."""
+
+    def from_first(self, work: Callable[[], _Result]) -> _Result:
+        """Run `work` on the first rank, and give its result, or its mistake, to all."""
+        if self.group is None:
+            return work()
+        outcome: list[Any] = [None, None]
+        try:
+            outcome[0] = work() if self.number == 0 else None
+        except MISTAKES as error:
+            outcome[1] = message(error)
+        dist.broadcast_object_list(outcome, 0, self.group)
+        if outcome[1] is not None:
+            raise UserError(outcome[1])
+        result: _Result = outcome[0]
+        return result
+
+
+def message(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return str(error) or "There is not enough memory. Use smaller tables, or --placement disk."
+
+
+def under_torchrun() -> bool:
+    return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
+
+
+def quieten() -> None:
+    """Keep what torch and TorchRec say of their own insides out of the user's output."""
+    warnings.filterwarnings("ignore", category=FutureWarning)
+    for name in ("torch.fx", "torchrec"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def choose_device(name: str, local_rank: int = 0, local_ranks: int = 1) -> torch.device:
+    gpus = torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not gpus):
+        return torch.device("cpu")
+    if gpus < local_ranks:
+        raise UserError(
+            f"This run needs {local_ranks} GPU(s), and there are {gpus}. Pass --device cpu."
+        )
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def run(work: Work, settings: Settings) -> Any:
+    """Return the first rank's result; under torchrun, None on the others."""
+    if under_torchrun():
+        number, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        if settings.ranks not in (None, count):
+            raise UserError(f"torchrun has started {count} ranks. Leave out --ranks.")
+        local = (
+            int(os.environ.get(f"LOCAL_{name}", os.environ[name]))
+            for name in ("RANK", "WORLD_SIZE")
+        )
+        with _joined(settings, None, number, count, *local) as rank:
+            result = work(settings, rank)
+        return None if number else result
+    if (settings.ranks or 1) > 1:
+        return _spawn(work, settings, settings.ranks or 1)
+    with _joined(settings, dist.HashStore(), 0, 1, 0, 1) as rank:
+        return work(settings, rank)
+
+
+@contextlib.contextmanager
+def _joined(
+    settings: Settings, store: Any, number: int, count: int, local_rank: int, local_ranks: int
+) -> Iterator[Rank]:
+    quieten()
+    device = choose_device(settings.device, local_rank, local_ranks)
+    if settings.threads or local_ranks > 1:
+        torch.set_num_threads(
+            settings.threads or max(1, len(os.sched_getaffinity(0)) // local_ranks)
+        )
+    if count == 1 and not settings.wrap:
+        yield Rank(0, 1, device, None)
+        return
+    if store is not None:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=number, world_size=count)
+    try:
+        yield Rank(number, count, device, dist.new_group(backend="gloo", timeout=_READING_TIMEOUT))
+    finally:
+        dist.destroy_process_group()
+
+
+def _spawn(work: Work, settings: Settings, count: int) -> Any:
+    context, workers = multiprocessing.get_context("spawn"), {}
+    with tempfile.TemporaryDirectory(prefix="embedline-") as folder:
+        try:
+            for number in range(count):
+                ours, theirs = context.Pipe(duplex=False)
+                arguments = work, settings, f"{folder}/store", number, count, theirs
+                workers[ours] = context.Process(target=_serve, args=arguments)
+                workers[ours].start()
+                theirs.close()
+            return _collect(workers)
+        finally:
+            for process in workers.values():
+                process.terminate()  # lets it remove its files
+            for process in workers.values():
+                process.join(10)
+                process.kill()
+                process.join()
+
+
+def _collect(workers: dict[Any, Any]) -> Any:
+    results: dict[Any, Any] = {}
+    while len(results) < len(workers):
+        connection: Any = wait([each for each in workers if each not in results])[0]
+        try:
+            kind, results[connection] = connection.recv()
+        except EOFError:
+            workers[connection].join()
+            code, number = workers[connection].exitcode, list(workers).index(connection)
+            how = f"signal {signal.Signals(-code).name}" if code < 0 else f"status {code}"
+            hint = " It may have run out of memory." * (code == -signal.SIGKILL)
+            raise UserError(f"Rank {number} ended with {how}.{hint}") from None
+        if kind != "result":
+            raise (UserError if kind == "mistake" else RuntimeError)(results[connection])
+    for process in workers.values():
+        process.join(10)
+    return results[next(iter(workers))]
+
+
+def _serve(
+    work: Work, settings: Settings, store: str, number: int, count: int, parent: Connection
+) -> None:
+    ctypes.CDLL(None).prctl(_SET_DEATH_SIGNAL, signal.SIGKILL)  # no rank outlives its launcher
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher reports Ctrl-C, once
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    os.environ["LOCAL_WORLD_SIZE"] = str(count)
+    with contextlib.ExitStack() as scope:  # the outcome goes out before the others lose this rank
+        try:
+            joined = _joined(settings, dist.FileStore(store, count), number, count, number, count)
+            parent.send(("result", work(settings, scope.enter_context(joined))))
+        except MISTAKES as error:
+            parent.send(("mistake", message(error)))
+        except Exception:
+            parent.send(("failure", f"Rank {number} failed:\n{traceback.format_exc()}"))

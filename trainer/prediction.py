@@ -1,0 +1,106 @@
+"""`embedline predict`: a score for each row of a file."""
+
+import contextlib
+import csv
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from embedline.pipelines import EvalPipelineSparseDist
+from embedline.readers import Batches, open_data
+from embedline.trainer import load_checkpoint
+
+from . import assembly, run_folder
+from .run_folder import BEST, LAST
+from .settings import Settings, UserError
+
+_BATCH_SIZE = 2048
+_NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+def predict(
+    checkpoint: Path,
+    files: Sequence[str],
+    *,
+    out: Path | None,
+    keep: Sequence[str],
+    device: torch.device,
+    given: dict[str, Any],
+) -> int:
+    """Write the scores as CSV, and return how many rows they are. `given` replaces run options."""
+    folder, checkpoint = _find(checkpoint)
+    run = run_folder.read(folder)
+    # These are of the training's files and machine.
+    own: dict[str, Any] = {**dict.fromkeys(("table_dir", "encoding", "decimal")), **given}
+    settings, encoding = Settings(**{**run["settings"], **own}), run["encoding"]
+    assembly.import_modules(settings.imports)
+    data = open_data(
+        files, like=encoding, labelled=False, encoding=settings.encoding, decimal=settings.decimal
+    )
+    if out is not None and out.exists() and any(map(out.samefile, data.paths)):
+        raise UserError(f"--out: {out} is one of the input files. Name another.")
+    print(data, file=sys.stderr)
+    copied = data.cells(keep) if keep else itertools.repeat(())
+    names = [label.name for label in encoding.labels]
+    scores = ["score"] if len(names) == 1 else [f"{name}_score" for name in names]
+    # A cache was sized for the training's batches.
+    size = (settings.batch_size if settings.placement != "device" else None) or _BATCH_SIZE
+    with assembly.network(settings, encoding) as model, torch.no_grad():
+        load_checkpoint(checkpoint, model)
+        pipeline = EvalPipelineSparseDist[Any, Any](model.to(device).eval(), None, device)
+        with pipeline, _opened(out) as file:
+            writer, batches = csv.writer(file, lineterminator="\n"), iter(Batches(data, size))
+            writer.writerow(map(as_text, [*keep, *scores]))
+            with contextlib.suppress(StopIteration):
+                while True:
+                    logits = pipeline.progress(batches).logits
+                    values = model.head.predict(logits).reshape(len(logits), -1).cpu().numpy()
+                    writer.writerows(
+                        (*map(as_text, cells), *row)
+                        for row, cells in zip(values.astype(str).tolist(), copied, strict=False)
+                    )
+    return data.rows
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    is_formula = cell.lstrip().startswith(tuple("=+-@\uff1d\uff0b\uff0d\uff20")) or cell.startswith(
+        ("\t", "\r")
+    )
+    return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
+
+
+def _find(path: Path) -> tuple[Path, Path]:
+    """Return the run's folder and the checkpoint, from either."""
+    if run_folder.has_checkpoint(path) and run_folder.has_run(path.resolve().parent):
+        return path.resolve().parent, path
+    for name in (BEST, LAST):
+        if run_folder.has_checkpoint(path / name) or not run_folder.has_run(path):
+            return path, path / name
+    raise UserError(f"The run in {path} has no checkpoint yet. Let it finish an epoch.")
+
+
+@contextlib.contextmanager
+def _opened(path: Path | None) -> Iterator[IO[str]]:
+    """A file appears whole or not at all."""
+    if path is None:
+        yield sys.stdout
+        return
+    if path.exists() and not path.is_file():  # such as /dev/stdout, or a pipe
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "w", encoding="utf-8", newline="") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

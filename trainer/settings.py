@@ -1,0 +1,242 @@
+"""The options of `embedline train`. Flags, TOML keys and checks all come from this one list."""
+
+import difflib
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Convert = Callable[[Any], Any]
+PIPELINES = ("base", "sparse-dist", "prefetch", "semi-sync")
+
+
+class UserError(Exception):
+    """A mistake of the user's. The message names the cause and the fix."""
+
+
+def _number(kind: type, low: float, below: float = math.inf, is_open: bool = False) -> Convert:
+    def convert(value: Any) -> Any:
+        what = "a whole number" if kind is int else "a number"
+        bounds = "" if low == -math.inf else f" {'above' if is_open else 'from'} {low:g}"
+        bounds += f" to below {below:g}" if below < math.inf else ""
+        try:
+            number = kind(value) if type(value) in (str, int, kind) else math.nan
+        except ValueError:
+            number = math.nan
+        if not (low <= number < below and math.isfinite(number)) or (is_open and number == low):
+            raise ValueError(f"must be {what}{bounds}")
+        return number
+
+    return convert
+
+
+def _text(value: Any) -> str:
+    if type(value) not in (str, int) or value == "":
+        raise ValueError("must be a name")
+    return str(value)
+
+
+def _list_of(convert: Convert, separator: str | None = ",") -> Convert:
+    def convert_all(value: Any) -> list[Any]:
+        if isinstance(value, str) and separator:
+            value = [item.strip() for item in value.split(separator) if item.strip()]
+        return [convert(item) for item in (value if isinstance(value, list) else [value])]
+
+    return convert_all
+
+
+def _one_of(*choices: str) -> Convert:
+    def convert(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"must be one of {', '.join(map(repr, choices))}")
+        return value
+
+    return convert
+
+
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+    return value
+
+
+def _head(value: Any) -> Any:
+    return value if isinstance(value, dict) else _text(value)
+
+
+def _freeze(value: Any) -> dict[str, int]:
+    if not isinstance(value, dict):
+        parts = [item.rpartition("=") for item in _list_of(_text, None)(value)]
+        if not all(pattern for pattern, _, _ in parts):
+            raise ValueError("must be PATTERN=STEPS, as in embeddings=100")
+        value = {pattern: steps for pattern, _, steps in parts}
+    return {pattern: _number(int, 0)(steps) for pattern, steps in value.items()}
+
+
+def _wrap(value: Any) -> str:
+    kind, _, argument = _text(value).partition(":")
+    is_size = kind == "size" and argument.isdecimal() and int(argument) > 0
+    if not (value == "always" or is_size or (kind == "class" and argument)):
+        raise ValueError("must be always, size:PARAMETERS or class:NAME,NAME")
+    return str(value)
+
+
+def _option(
+    group: str, convert: Convert, default: Any, metavar: str, text: str, **more: Any
+) -> Any:
+    about = {"group": group, "convert": convert, "metavar": metavar, "help": text, **more}
+    return field(
+        default_factory=lambda: list(default) if type(default) is tuple else default,
+        metadata={**about, "default": default},
+    )
+
+
+_COUNT, _NAMES, _PATHS = _number(int, 1), _list_of(_text), _list_of(_text, None)
+_RATE = _number(float, 0, is_open=True)
+
+
+@dataclass
+class Settings:
+    """An option marked `free` may change when a run is resumed."""
+
+    # fmt: off
+    files: list[str] = _option("data", _PATHS, (), "FILE",
+        "CSV, TSV, :: or Parquet files, gzipped or not; globs and folders",
+        free=True, is_path=True)
+    valid: list[str] = _option("data", _PATHS, (), "FILE",
+        "validation data; may be repeated", free=True, is_path=True, repeats=True)
+    holdout: float | None = _option("data", _number(float, 0, 1), None, "SHARE",
+        "validate on this share of the rows (without --valid: 0.2, every fifth)")
+    label: list[str] | None = _option("data", _NAMES, None, "COL",
+        "a name, or a number from 1; a,b for several tasks")
+    positive_from: float | None = _option("data", _number(float, -math.inf), None, "X",
+        "a label of X or more counts as 1")
+    dense: list[str] | None = _option("data", _NAMES, None, "A,B",
+        "columns of numbers")
+    sparse: list[str] | None = _option("data", _NAMES, None, "A,B",
+        "columns of ids; with both flags, other columns are left out")
+    ignore: list[str] = _option("data", _NAMES, (), "A,B",
+        "columns to leave out")
+    encoding: str | None = _option("data", _text, None, "NAME",
+        "of text that is not Unicode or Windows-1252")
+    decimal: str | None = _option("data", _one_of(".", ","), None, "MARK",
+        "the decimal mark, where the numbers do not show it")
+    model: str = _option("model", _one_of("dcn", "dlrm"), "dcn", "NAME",
+        "dcn or dlrm")
+    head: Any = _option("model", _head, "binary", "HEAD",
+        "binary, regression, 'mmoe(experts=4)' or one of your own")
+    imports: list[str] = _option("model", _PATHS, (), "MODULE",
+        "a module or .py file that registers heads; may be repeated",
+        free=True, repeats=True, flag="import")
+    dim: int = _option("model", _number(int, 1, 65536), 16, "N",
+        "of an embedding")
+    top_mlp: list[int] | None = _option("model", _list_of(_number(int, 1, 65536)), None, "N,N",
+        "hidden widths (default: none for dcn, 64,32 for dlrm)")
+    table_rows: int | None = _option("model", _COUNT, None, "N",
+        "of every table (default: by the column's distinct ids)")
+    epochs: int = _option("training", _COUNT, 20, "N",
+        "at most", free=True)
+    patience: int = _option("training", _number(int, 0), 2, "N",
+        "stop after N epochs that validate no better; 0: never", free=True)
+    batch_size: int | None = _option("training", _COUNT, None, "N",
+        "at most, on each rank (default: by the rows)")
+    lr: float = _option("training", _RATE, 0.001, "X",
+        "of the dense part's AdamW")
+    table_lr: float = _option("training", _RATE, 0.05, "X",
+        "of the tables' row-wise Adagrad")
+    accumulate: int = _option("training", _COUNT, 1, "N",
+        "batches a step")
+    clip_norm: float | None = _option("training", _RATE, None, "X",
+        "limit of the gradient's norm")
+    non_finite: str = _option("training", _one_of("skip", "raise"), "skip", "WHAT",
+        "skip or raise, for a loss that is not finite", free=True)
+    freeze: dict[str, int] = _option("training", _freeze, {}, "PATTERN=STEPS",
+        "keep parameters or tables as they are at first; may be repeated", repeats=True)
+    shuffle_rows: int = _option("training", _number(int, 0), 131_072, "N",
+        "the shuffle's window on each rank; 0: in order")
+    seed: int = _option("training", _number(int, 0, 2**63), 0, "N",
+        "of the weights and the order")
+    pipeline: str = _option("running", _one_of(*PIPELINES), "sparse-dist", "NAME",
+        "base, sparse-dist, prefetch or semi-sync")
+    start_batch: int = _option("running", _number(int, 0), 0, "N",
+        "from which semi-sync is stale")
+    ranks: int | None = _option("running", _number(int, 1, 257), None, "N",
+        "processes to start; under torchrun, its own", free=True)
+    wrap: str | None = _option("running", _wrap, None, "POLICY",
+        "shard the dense part with FSDP2: always, size:N or class:NAME", free=True)
+    placement: str = _option("running", _one_of("device", "host", "disk"), "device", "WHERE",
+        "of the tables: device, host or disk", free=True)
+    cache_mb: float | None = _option("running", _RATE, None, "X",
+        "each table's cache (disk: 64)", free=True)
+    table_dir: str | None = _option("running", _text, None, "DIR",
+        "for disk tables during the run (default: --out, or the temporary folder)",
+        free=True, is_path=True)
+    device: str = _option("running", _one_of("auto", "cpu", "cuda"), "auto", "NAME",
+        "auto, cpu or cuda", free=True)
+    threads: int | None = _option("running", _number(int, 1, 4096), None, "N",
+        "torch's, on each rank (default: an even share)", free=True)
+    out: str | None = _option("results", _text, None, "DIR",
+        "keep the best and the last checkpoint here", free=True, is_path=True)
+    resume: bool = _option("results", _switch, False, "",
+        "go on with the run in --out, with its options", free=True)
+    overwrite: bool = _option("results", _switch, False, "",
+        "replace the run in --out", free=True)
+    checkpoint_every: int = _option("results", _COUNT, 10_000, "N",
+        "batches, besides each epoch's end")
+    json: str | None = _option("results", _text, None, "PATH",
+        "write the result as JSON; - for standard output", free=True, is_path=True)
+    tensorboard: str | None = _option("results", _text, None, "DIR",
+        "write TensorBoard logs", free=True, is_path=True)
+    # fmt: on
+
+
+OPTIONS = {each.name: each.metadata for each in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + OPTIONS[name].get("flag", name).replace("_", "-")
+
+
+def converted(name: str, value: Any, where: str) -> Any:
+    try:
+        return OPTIONS[name]["convert"](value)
+    except ValueError as error:
+        raise UserError(f"{where} {error}, not {value!r}.") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A key is a flag's name. Paths count from the file's folder."""
+    try:
+        data = path.read_bytes()
+        is_wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is no valid TOML in UTF-8: {error}.") from None
+    names, given = {flag(name)[2:]: name for name in OPTIONS}, {}
+    for key, value in document.items():
+        if (name := names.get(key.replace("_", "-"))) is None:
+            nearest = difflib.get_close_matches(key, names, 3, cutoff=0)
+            fix = (
+                "Put all keys at the top"
+                if isinstance(value, dict)
+                else "Try " + " or ".join(nearest)
+            )
+            raise UserError(f"{path}: there is no option {key!r}. {fix}.")
+        given[name] = _from_folder(path.parent, name, converted(name, value, f"{path}: {key}"))
+    return given
+
+
+def _from_folder(folder: Path, name: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_folder(folder, name, item) for item in value]
+    is_path = OPTIONS[name].get("is_path") or (name == "imports" and value.endswith(".py"))
+    return str(folder / Path(value).expanduser()) if is_path and value != "-" else value

@@ -1,0 +1,243 @@
+"""One rank of `embedline train`. It uses only Embedline's public names."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from embedline.models import Head
+from embedline.pipelines import TrainPipeline
+from embedline.readers import Batches, Data, open_data
+from embedline.trainer import load_checkpoint, save_checkpoint
+
+from . import assembly, run_folder
+from .launch import Rank
+from .progress import Progress, metrics_line
+from .run_folder import BEST, LAST
+from .settings import Settings, UserError
+
+RESULT_VERSION = 1
+_HOLDOUT, _STEPS_AN_EPOCH, _CALIBRATION_ROWS = 0.2, 128, 10_000
+
+
+@dataclass
+class History:
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    best: int = 0
+    """From 1: the epoch with the best validation AUC, or else loss; with neither, the last."""
+    loss_sum: float = 0
+    rows: int = 0
+    """These two are of the epoch that is under way, on this rank."""
+
+
+def train(settings: Settings, rank: Rank) -> dict[str, Any]:
+    """Return the result, as `--json` writes it."""
+    assembly.import_modules(settings.imports)
+    progress = Progress(rank.number == 0, settings.json == "-", settings.tensorboard)
+    with contextlib.closing(progress):
+        data, valid = rank.from_first(lambda: _read(settings, progress))
+        if settings.batch_size is None:
+            settings = replace(settings, batch_size=_batch_size(data.rows, rank.count))
+        train_batches, valid_batches = _loaders(settings, data, valid, rank)
+        with assembly.network(settings, data.encoding, rank.count) as network:
+            head = network.head
+            head.calibrate(rank.from_first(lambda: _some_labels(settings, data)))
+            model = assembly.placed(network, settings, rank.device, rank.count)
+            with assembly.pipeline(model, settings, rank.device, train_batches) as pipeline:
+                if settings.out:
+                    facts = settings, data.encoding, {"rows": data.rows}
+                    rank.from_first(lambda: run_folder.describe(Path(settings.out or ""), *facts))
+                names = [label.name for label in data.encoding.labels]
+                loop = _Loop(settings, rank, progress, model, head, pipeline, names)
+                history = loop.run(train_batches, valid_batches)
+    best = history.epochs[history.best - 1]
+    if best["valid"]:
+        progress.say(f"best is epoch {history.best}: {metrics_line(best['valid'])}")
+    progress.say(
+        f"saved in {settings.out}" if settings.out else "not saved; for that, pass --out DIR"
+    )
+    return {
+        "format_version": RESULT_VERSION,
+        "rows": data.rows,
+        "train_rows": train_batches.rows,
+        "valid_rows": valid_batches.rows if valid_batches is not None else 0,
+        "valid": best["valid"],
+        "best_epoch": history.best,
+        "epochs": history.epochs,
+        "skipped_steps": pipeline.status().skipped,
+        "samples_per_second": progress.samples / progress.seconds if progress.seconds else None,
+        "ranks": rank.count,
+        "settings": asdict(settings),
+        "encoding": data.encoding.to_dict(),
+    }
+
+
+def _read(settings: Settings, progress: Progress) -> tuple[Data, Data | None]:
+    binary = assembly.wants_binary_labels(settings)
+    text: dict[str, Any] = {"encoding": settings.encoding, "decimal": settings.decimal}
+    data = open_data(
+        settings.files,
+        label=settings.label,
+        dense=settings.dense,
+        sparse=settings.sparse,
+        ignore=settings.ignore,
+        positive_from=settings.positive_from,
+        binary=binary,
+        table_rows=settings.table_rows,
+        **text,
+    )
+    progress.say(data)
+    if settings.resume and settings.out:
+        run = run_folder.read(Path(settings.out))
+        if (run["rows"], run["encoding"]) != (data.rows, data.encoding):
+            raise UserError(
+                f"The run in {settings.out} was trained on other data ({run['rows']:,} rows; these "
+                f"files have {data.rows:,}). Resume it with its own files, or start a new run."
+            )
+    valid = open_data(settings.valid, like=data.encoding, **text) if settings.valid else None
+    if valid is not None:
+        progress.say(valid)
+    return data, valid
+
+
+def _batch_size(rows: int, ranks: int) -> int:
+    """Small data needs enough steps an epoch, and large data batches that are worth a step."""
+    together = 2 ** round(math.log2(max(1, rows / _STEPS_AN_EPOCH)))
+    return min(2048, max(math.ceil(max(32, together) / ranks), 1))
+
+
+def _holdout(settings: Settings) -> float:
+    return (0 if settings.valid else _HOLDOUT) if settings.holdout is None else settings.holdout
+
+
+def _loaders(
+    settings: Settings, data: Data, valid: Data | None, rank: Rank
+) -> tuple[Batches, Batches | None]:
+    assert settings.batch_size
+    size, holdout = settings.batch_size, _holdout(settings)
+    mine: dict[str, Any] = {"rank": rank.number, "ranks": rank.count}
+    train_batches = Batches(
+        data, size, holdout=holdout, shuffle_rows=settings.shuffle_rows, seed=settings.seed, **mine
+    )
+    if valid is None and not holdout:
+        return train_batches, None
+    valid_batches = Batches(valid or data, size, holdout=holdout, held_out=not valid, **mine)
+    if not valid_batches.rows:
+        raise UserError(
+            f"There are no rows to validate on, of {(valid or data).rows}. Give more data, or pass "
+            "--holdout 0 and no --valid."
+        )
+    return train_batches, valid_batches
+
+
+def _some_labels(settings: Settings, data: Data) -> torch.Tensor:
+    """Take them from ten places, since files are often sorted."""
+    parts = (
+        Batches(data, _CALIBRATION_ROWS // 10, holdout=_holdout(settings), rank=part, ranks=10)
+        for part in range(10)
+    )
+    return torch.cat([batch.labels for part in parts for batch in itertools.islice(part, 1)])
+
+
+def _outputs(pipeline: TrainPipeline[Any, Any], batches: Batches) -> Iterator[Any]:
+    iterator = iter(batches)
+    while True:
+        try:
+            yield pipeline.progress(iterator)
+        except StopIteration:
+            return
+
+
+@dataclass
+class _Loop:
+    settings: Settings
+    rank: Rank
+    progress: Progress
+    model: torch.nn.Module
+    head: Head
+    pipeline: TrainPipeline[Any, Any]
+    label_names: list[str]
+
+    def run(self, train_batches: Batches, valid_batches: Batches | None) -> History:
+        settings, history = self.settings, self._resume()
+        while len(history.epochs) < settings.epochs:
+            if 0 < settings.patience <= len(history.epochs) - history.best:
+                break
+            speed = self._train_epoch(train_batches, history)
+            record: dict[str, Any] = {
+                "train_loss": self._mean(history.loss_sum, history.rows),
+                "valid": None if valid_batches is None else self._evaluate(valid_batches),
+            }
+            if record["train_loss"] is None or (
+                record["valid"] and record["valid"]["loss"] is None
+            ):
+                raise UserError(
+                    "Training has diverged: the loss is not finite. Lower --lr and --table-lr."
+                )
+            history.epochs.append(record)
+            history.loss_sum = history.rows = 0
+            self.progress.end_epoch(record, speed, self.pipeline.status().batches)
+            if self._is_best(history):
+                history.best = len(history.epochs)
+                self._save(BEST, history)
+            self._save(LAST, history)
+        return history
+
+    def _resume(self) -> History:
+        last = Path(self.settings.out or "", LAST)
+        if not (self.settings.resume and run_folder.has_checkpoint(last)):
+            return History()
+        history, status = History(**load_checkpoint(last, self.pipeline)), self.pipeline.status()
+        self.progress.say(
+            f"resumed after {len(history.epochs)} epochs and {status.position} batches"
+        )
+        return history if status.position else replace(history, loss_sum=0, rows=0)
+
+    def _train_epoch(self, batches: Batches, history: History) -> float:
+        done = self.pipeline.status().position
+        self.progress.start_epoch(len(history.epochs) + 1, max(1, len(batches)), done, batches.rows)
+        for output in _outputs(self.pipeline, batches):
+            loss = None if output is None else float(output.loss)  # None: this rank only pads
+            if loss is not None and math.isfinite(loss):
+                history.loss_sum += loss * len(output.labels)
+                history.rows += len(output.labels)
+            self.progress.step(number := self.pipeline.status().batches, loss)
+            if number % self.settings.checkpoint_every == 0:
+                self._save(LAST, history)
+        return self.progress.end_training()
+
+    @torch.no_grad()
+    def _evaluate(self, batches: Batches) -> dict[str, float | None]:
+        metrics, loss_sum, rows = self.head.metrics(), 0.0, 0
+        self.model.eval()
+        for output in _outputs(self.pipeline, batches):
+            metrics.update(output.logits, output.labels)
+            loss_sum += float(output.loss) * len(output.labels)
+            rows += len(output.labels)
+        self.model.train()
+        values = metrics.compute(self.rank.group, self.label_names)
+        defined = {key: value if math.isfinite(value) else None for key, value in values.items()}
+        return {**defined, "loss": self._mean(loss_sum, rows)}
+
+    def _mean(self, total: float, rows: int) -> float | None:
+        sums = torch.tensor([total, rows], dtype=torch.float64)
+        if self.rank.group is not None:
+            dist.all_reduce(sums, group=self.rank.group)
+        mean = float(sums[0] / sums[1])
+        return mean if math.isfinite(mean) else None
+
+    def _is_best(self, history: History) -> bool:
+        now, best = history.epochs[-1]["valid"], history.epochs[history.best - 1]["valid"]
+        if not (history.best and now and best):
+            return True
+        return bool(now["auc"] > best["auc"] if now.get("auc") else now["loss"] < best["loss"])
+
+    def _save(self, name: str, history: History) -> None:
+        if self.settings.out:
+            save_checkpoint(Path(self.settings.out, name), self.pipeline, extra=asdict(history))
