@@ -5,6 +5,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import fields, replace
@@ -46,6 +47,12 @@ def _model(text: str) -> str:
     return text
 
 
+def _wrap(text: str) -> str:
+    if not re.fullmatch(r"always|size:0*[1-9]\d*|class:.+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not always, size:N or class:NAME")
+    return text
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Train one model on the same batches through a plain loop, Embedline's pipelines and "
@@ -67,6 +74,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--compare-freeing", action="store_true", help="also run ours with free_tensors=False")
     add("--accelerate", action="store_true", help="give our rows accelerate(model)")
     add("--kernel", action="store_true", help="time only the table kernels, against fbgemm's")
+    add("--wrap", type=_wrap, metavar="POLICY",
+        help="our rows shard the dense part with FSDP2: always, size:N or class:NAME")
+    add("--reader", type=count, nargs="?", const=262_144, metavar="ROWS",
+        help="time only the reader, on ROWS (%(const)s) of Criteo text and on ten times as many")
     add("--soak", type=_at_least(10), nargs="?", const=10_000, metavar="STEPS",
         help="only check that memory stays flat over a long run (default: %(const)s steps)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
@@ -144,8 +155,10 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     settings = Settings(**values)
     if not on_device and not settings.has_own_tables:
         raise BenchError(f"--placement {workload.placement} needs --model dlrm or --model dcn.")
-    if settings.soak and arguments.kernel:
-        raise BenchError("--soak and --kernel are two different runs. Leave one out.")
+    if sum(map(bool, (settings.soak, arguments.kernel, arguments.reader))) > 1:
+        raise BenchError("--soak, --kernel and --reader are different runs. Pass one of them.")
+    if settings.accelerate and settings.wrap:
+        raise BenchError("--accelerate and --wrap are different comparisons. Pass one of them.")
     if settings.accelerate and settings.has_own_tables:
         raise BenchError(
             f"The tables of {settings.model} are on our kernels. Leave out --accelerate."
@@ -170,9 +183,13 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json not in (None, "-"):
             _check_writable(arguments.json, settings.data)
         if arguments.kernel:
-            from . import kernel  # the only path on which this process needs torch
+            from . import kernel  # only these runs need torch in this process
 
             result, render = kernel.measure(settings), kernel.render
+        elif arguments.reader:
+            from . import reader
+
+            result, render = reader.measure(settings, arguments.reader), reader.render
         elif not (passes := launch.measure(settings)):  # under torchrun, rank 0 reports
             return 0
         elif settings.soak:

@@ -12,7 +12,7 @@ from embedline import pipelines
 
 from . import torchrec_adapter
 from .loops import PlainLoop
-from .settings import ACCELERATED, IN_RAM, PIPELINES, Settings
+from .settings import ACCELERATED, FSDP, IN_RAM, PIPELINES, Settings
 from .subjects import Subject
 
 
@@ -23,7 +23,7 @@ class Contender:
     pipeline: str = ""
     free_tensors: bool = True
     variant: str = ""
-    """How its model differs from the run's: "accelerated", or "in RAM"."""
+    """How its model differs from the run's: "accelerated", "FSDP" or "in RAM"."""
     prefetch_batches: int = 1
 
     @property
@@ -57,7 +57,7 @@ PLAIN = Contender("plain")
 
 def contenders(settings: Settings) -> list[Contender]:
     freeing = (True, False) if settings.compare_freeing else (True,)
-    variant = ACCELERATED if settings.accelerate else ""
+    variant = ACCELERATED if settings.accelerate else FSDP if settings.wrap else ""
     workload, chosen = settings.workload, settings.pipelines
     # A SparseDist is what every ratio refers to: TorchRec's, or ours if there is a cache.
     with_baseline = [key for key in PIPELINES if key in chosen or key == "sparse-dist"]

@@ -9,6 +9,9 @@ from typing import Any, Protocol
 
 import torch
 
+from embedline.pipelines.gradients import local_part
+from embedline.pipelines.sites import is_fused
+
 
 def _process_bytes(name: str) -> int:
     return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
@@ -17,6 +20,13 @@ def _process_bytes(name: str) -> int:
 def memory_in_use(device: torch.device) -> int:
     """Return the process's resident bytes, and on a GPU also those of its tensors there."""
     return _process_bytes("VmRSS") + (torch.cuda.memory_allocated() if device.type == "cuda" else 0)
+
+
+def dense_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """Return what this rank keeps of the dense parameters, their gradients and optimizer state."""
+    dense = [parameter for parameter in model.parameters() if not is_fused(parameter)]
+    kept = (t for p in dense for t in (p, p.grad, *optimizer.state.get(p, {}).values()))
+    return sum(local_part(tensor).nbytes for tensor in kept if isinstance(tensor, torch.Tensor))
 
 
 class Meter(Protocol):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from .settings import ACCELERATED, IN_RAM, Settings
+from .settings import ACCELERATED, FSDP, IN_RAM, Settings
 
 FORMAT_VERSION = 1
 _OURS, _PEER, _PLAIN = "TrainPipelineSparseDist", "torchrec.TrainPipelineSparseDist", "plain loop"
 # Atomic adds make a GPU's sums vary from run to run. On a CPU the loss must be the same bits.
 _GPU_TOLERANCE = 1e-4
-_KERNEL_TOLERANCE = 1e-3
+_TOLERANCES = {ACCELERATED: 1e-3, FSDP: 1e-5}
 
 
 def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
@@ -29,18 +29,26 @@ def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
         row["error"] = _error([*run["rounds"], *memory["rounds"]])
         if not row["error"]:
             # Our kernels round differently from fbgemm's, so they have a plain loop of their own.
-            plain = f"{_PLAIN} ({ACCELERATED})" if run["variant"] == ACCELERATED else _PLAIN
+            # FSDP sums in another order than DDP.
+            is_apart = run["variant"] in (ACCELERATED, FSDP)
+            plain = f"{_PLAIN} ({run['variant']})" if is_apart else _PLAIN
             reference, allowed = rounds[plain][0]["losses"], tolerance
             if run["pipeline"] == "semi-sync":
                 reference = timed["stale_losses"][run["variant"]]
             elif run["name"] == plain != _PLAIN:
-                reference, allowed = rounds[_PLAIN][0]["losses"], _KERNEL_TOLERANCE
+                reference = rounds[_PLAIN][0]["losses"]
+                allowed = max(tolerance, _TOLERANCES[run["variant"]])
             if in_ram and not _error(in_ram):
                 row["speed_against_ram"] = _ratios(run["rounds"], in_ram)
             row.update(_speed(settings, run["rounds"], rounds[baseline]))
             row["memory_p90_bytes"] = round(np.percentile(memory["rounds"][0]["readings"], 90))
             row.update(_loss(run["rounds"], reference, allowed))
-            row.update({key: run["rounds"][0].get(key) for key in ("lanes", "calls", "cache")})
+            row.update(
+                {
+                    key: run["rounds"][0].get(key)
+                    for key in ("lanes", "calls", "cache", "dense_bytes")
+                }
+            )
         rows.append(row)
     checked = [row for row in rows if row["source"] != "torchrec"]
     return {
@@ -181,6 +189,10 @@ def _notes(report: dict[str, Any]) -> list[str]:
     ]
     if lanes := {name: at for row in ours for name, at in row["lanes"].items()}:
         notes.append("Lanes: " + ", ".join(f"{name}: {at}" for name, at in lanes.items()) + ".")
+    if settings.get("wrap"):
+        kept = {row["variant"] or "DDP": row["dense_bytes"] for row in rows}
+        sizes = ", ".join(f"{name} {mib(size)}" for name, size in kept.items())
+        notes.append(f"Dense parameters, gradients and optimizer state on a rank: {sizes}.")
     if "torchrec" not in report["environment"]["packages"]:
         notes.append("TorchRec is not installed, so its pipelines are left out.")
     for row in ours:

@@ -15,7 +15,7 @@ PIPELINES = {
     "prefetch": "PrefetchTrainPipelineSparseDist",
 }
 MODELS = ("torchrec-dlrm", "dlrm", "dcn")
-ACCELERATED, IN_RAM = "accelerated", "in RAM"
+ACCELERATED, IN_RAM, FSDP = "accelerated", "in RAM", "FSDP"
 DENSE_FEATURES = 13
 TAIL = 4
 """Batches after the measured ones, so that a pipeline is still working ahead in the last."""
@@ -81,6 +81,7 @@ class Settings:
     rounds: int
     seed: int
     soak: int | None = None
+    wrap: str | None = None
 
     @property
     def batches(self) -> int:

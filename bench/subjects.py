@@ -21,10 +21,12 @@ from torch import nn
 from embedline import models
 from embedline.models.torchrec_adapter import collections
 from embedline.readers import synthetic_batches
-from embedline.readers.criteo import read_click_log
+from embedline.trainer.assembly import wrap_policy
+from embedline.trainer.settings import UserError
 
 from . import table_files, torchrec_adapter
-from .settings import ACCELERATED, IN_RAM, MODELS, TAIL, BenchError, Settings, Setup
+from .click_log import ClickLog
+from .settings import ACCELERATED, FSDP, IN_RAM, MODELS, TAIL, BenchError, Settings, Setup
 
 # At higher rates, sums of 20 ids a bag diverge.
 _DENSE_LR, _TABLE_OPTIMIZER = 0.01, models.TableOptimizer("rowwise_adagrad", 0.002)
@@ -62,13 +64,15 @@ class Subjects:
             self._built_in if is_built_in else _load_factory(settings.model)
         )
         rows = settings.batches * setup.batch_size * setup.world_size
-        self.log = read_click_log(settings.data, rows) if settings.data else None
+        self.log = ClickLog(settings.data, setup, rows) if settings.data else None
+        self._wrap: str | None = None
         self._premade: list[Any] = []
         self.uses_own_batches = False
 
     @contextlib.contextmanager
     def build(self, variant: str) -> Iterator[Subject]:
         workload, self._in_ram = self._settings.workload, variant == IN_RAM
+        self._wrap = self._settings.wrap if variant == FSDP else None
         subject = self._make()
         if variant == ACCELERATED:
             models.accelerate(subject.model)
@@ -97,6 +101,8 @@ class Subjects:
                 "optimizer) or (model, optimizer, batches)."
             )
         model, (optimizer, batches) = parts[0], (*parts[1:], None, None)[:2]
+        if self._wrap and (optimizer is not None or hasattr(model, "fused_optimizer")):
+            raise BenchError("--wrap needs a factory that returns just a model, not yet sharded.")
         if optimizer is None:
             model = self._place(model)
             optimizer = models.make_optimizer(model, lr=_DENSE_LR)
@@ -104,10 +110,17 @@ class Subjects:
 
     def _place(self, model: nn.Module) -> nn.Module:
         device, is_alone = self._setup.device, self._setup.world_size == 1
+        try:
+            policy = wrap_policy(self._wrap, model) if self._wrap else None
+        except UserError as error:
+            raise BenchError(str(error)) from None
         if collections(model):
             return models.shard(
-                model, device, sharding="table_wise", table_optimizer=_TABLE_OPTIMIZER
-            )
+                model, device, sharding="table_wise", table_optimizer=_TABLE_OPTIMIZER,
+                wrap_policy=policy,
+            )  # fmt: skip
+        if policy:
+            return models.shard(model, device, wrap_policy=policy)
         if hasattr(model, "fused_optimizer"):
             return model
         if is_alone and not self._settings.peers:  # TorchRec's pipelines need a sharded model
@@ -159,7 +172,7 @@ class Subjects:
     def _generate(self) -> Iterator[Any]:
         setup = self._setup
         if self.log:
-            return self.log.batches(setup.tables, setup.batch_size, setup.rank, setup.world_size)
+            return self.log.batches()
         return synthetic_batches(
             setup.tables,
             setup.batch_size,

@@ -23,13 +23,13 @@ from tqdm import tqdm
 from embedline.models import CacheStats, StorageError, Table
 from embedline.models.installation import InstallationError
 from embedline.pipelines import TrainPipeline
-from embedline.readers.criteo import DataError
+from embedline.readers import DataError
 
 from . import soak, torchrec_adapter
 from .contenders import PLAIN, Contender, contenders
 from .launch import under_torchrun
 from .loops import StaleLoop
-from .meters import Clock, Meter, PeakMemory
+from .meters import Clock, Meter, PeakMemory, dense_bytes
 from .settings import DENSE_FEATURES, TAIL, BenchError, Settings, Setup
 from .subjects import Subject, Subjects
 
@@ -79,7 +79,7 @@ class Pass:
     def _facts(self) -> dict[str, Any]:
         log = self._subjects.log
         return {
-            "data_rows": len(log.labels) if log else None,
+            "data_rows": log.rows if log else None,
             "own_batches": self._subjects.uses_own_batches,
             "environment": _environment(self._device),
         }
@@ -170,6 +170,7 @@ class Pass:
                     meter.mark()
                 loop.progress(batches)
             result = {"readings": meter.readings(), "losses": last["losses"].sum().item()}
+            result["dense_bytes"] = dense_bytes(subject.model, subject.optimizer)
             if isinstance(loop, TrainPipeline):
                 explanation = loop.explain()
                 result.update(calls=[vars(call) for call in explanation], lanes=explanation.lanes)

@@ -32,3 +32,11 @@ def test_the_resumable_loop_ends_alike_after_a_restart(tmp_path):
     assert "Rank 0 ran out after 30 batches" in whole.stderr
     resumed = python(*TORCHRUN, "examples/resumable.py", tmp_path).stdout  # from batch 80
     assert len(whole.stdout.splitlines()) == 5 and resumed == whole.stdout.splitlines(True)[-1]
+
+
+def test_the_two_tower_model_learns_with_both_calls_pipelined():
+    output = python(*TORCHRUN, "examples/two_tower.py").stdout
+    before, after = map(float, re.findall(r"([\d.]+) (?:before|after)", output))
+    assert before < 0.2 and after > 0.8
+    assert "items (call 1, train): pipelined from batch['history']" in output
+    assert "items (call 2, train): pipelined from batch['next']" in output

@@ -165,3 +165,17 @@ def test_the_soak_tells_a_leak_from_flat_memory(leaks, tmp_path):
     (row,) = json.loads(result.stdout)["results"]
     assert row["flat"] != leaks and len(row["memory_bytes"]) == 10
     assert ("GROWS" in result.stderr) == leaks
+
+
+def test_fsdp_rows_match_ddp_and_keep_half():
+    flags = "--tables 2 --ranks 2 --model dlrm --wrap always --pipelines semi-sync --no-peers"
+    report, rows = bench(*flags.split())
+    assert report["ok"] and rows["TrainPipelineSemiSync (FSDP)"]["loss_matches"]
+    assert rows["plain loop (FSDP)"]["dense_bytes"] < 0.55 * rows["plain loop"]["dense_bytes"]
+
+
+def test_the_reader_alone(capsys):
+    assert main(["bench", "--reader", "50", "--rounds", "1", "--json"]) == 0
+    output = capsys.readouterr()
+    assert [size["rows"] for size in json.loads(output.out)["sizes"]] == [50, 500]
+    assert "shuffled batches" in output.err
