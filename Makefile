@@ -13,8 +13,9 @@ env: $(READY)
 bench: $(READY)
 	@$(BIN)/python bench/pipeline_bench.py $(ARGS)
 
+# Two files at a time: many tests wait for a process to start, or for another rank.
 test: $(READY)
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 # mypy finds the folders under their import names through a link called `embedline`.
 lint: $(READY)

@@ -25,7 +25,7 @@ from embedline.trainer.assembly import wrap_policy
 from embedline.trainer.settings import UserError
 
 from . import table_files, torchrec_adapter
-from .click_log import ClickLog
+from .click_log import read_click_log
 from .settings import ACCELERATED, FSDP, IN_RAM, MODELS, TAIL, BenchError, Settings, Setup
 
 # At higher rates, sums of 20 ids a bag diverge.
@@ -64,7 +64,7 @@ class Subjects:
             self._built_in if is_built_in else _load_factory(settings.model)
         )
         rows = settings.batches * setup.batch_size * setup.world_size
-        self.log = ClickLog(settings.data, setup, rows) if settings.data else None
+        self.log = read_click_log(settings.data, rows) if settings.data else None
         self._wrap: str | None = None
         self._premade: list[Any] = []
         self.uses_own_batches = False
@@ -172,7 +172,7 @@ class Subjects:
     def _generate(self) -> Iterator[Any]:
         setup = self._setup
         if self.log:
-            return self.log.batches()
+            return self.log.batches(setup.tables, setup.batch_size, setup.rank, setup.world_size)
         return synthetic_batches(
             setup.tables,
             setup.batch_size,

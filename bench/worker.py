@@ -79,7 +79,7 @@ class Pass:
     def _facts(self) -> dict[str, Any]:
         log = self._subjects.log
         return {
-            "data_rows": log.rows if log else None,
+            "data_rows": len(log.labels) if log else None,
             "own_batches": self._subjects.uses_own_batches,
             "environment": _environment(self._device),
         }

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from embedline.trainer.launch import MISTAKES, message
+from embedline.trainer.launch import is_mistake, message
 from embedline.trainer.settings import UserError
 
 Command = Callable[[argparse.Namespace], None]
@@ -37,7 +37,9 @@ def _run(command: Command, arguments: argparse.Namespace) -> int:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except MISTAKES as error:
+    except Exception as error:
+        if not is_mistake(error):
+            raise
         print(f"error: {message(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

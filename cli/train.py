@@ -1,12 +1,12 @@
 """The command line of `embedline train`."""
 
 import argparse
-import glob
 import json
 import os
 from pathlib import Path
 from typing import Any
 
+from embedline.readers.files import expand
 from embedline.trainer import launch, run_folder
 from embedline.trainer.settings import OPTIONS, Settings, UserError, converted, flag, read_toml
 from embedline.trainer.training import train
@@ -87,13 +87,10 @@ def _check(settings: Settings) -> None:
         raise UserError(f"--table-dir: cannot write to {settings.table_dir}.")
     if settings.json and settings.json != "-":
         check_writable("--json", settings.json)
-        names = (*settings.files, *settings.valid)
-        inputs = [
-            path for name in names for path in (name, *glob.glob(name)) if os.path.exists(path)
-        ]
-        if os.path.exists(settings.json) and any(
-            os.path.samefile(settings.json, p) for p in inputs
-        ):
+        if settings.out:
+            run_folder.check_outside("--json", settings.json, Path(settings.out))
+        inputs = [*expand(settings.files), *(expand(settings.valid) if settings.valid else ())]
+        if os.path.exists(settings.json) and any(path.samefile(settings.json) for path in inputs):
             raise UserError(f"--json: {settings.json} is one of the input files. Name another.")
 
 

@@ -1,8 +1,8 @@
 """Files that have been checked and indexed, ready to give batches."""
 
-import codecs
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from . import layouts, roles
@@ -109,7 +109,6 @@ def open_data(
     labelled: bool = True,
     encoding: str | None = None,
     decimal: str | None = None,
-    max_rows: int | None = None,
 ) -> Data:
     """Read files once, to check every cell and to choose their encoding, or to apply `like`.
 
@@ -118,21 +117,25 @@ def open_data(
     _check(encoding, decimal, table_rows)
     given = [label] if isinstance(label, str) else label or ()
     known = {
-        *roles.LABEL_NAMES,
+        *roles.USUAL_NAMES,
         *map(column_name, map(str, (*given, *(dense or ()), *(sparse or ())))),
     }
     files = _open(paths, like, like.columns if like else known, encoding, decimal)
     if like is not None:
         used: Any = (*(like.labels if labelled else ()), *like.dense, *like.sparse)
         names = list(dict.fromkeys(column.name for column in used))
-        index = _scan(files, names, lambda block, mark: encode(block, like, mark), max_rows)
+        index = _scan(files, names, lambda block, mark: encode(block, like, mark))
         return Data(files, index, like, names, None)
     first = next((file for file in files if file.sample and file.sample[0]), None)
     if first is None:
         raise DataError(f"{files[0].path} has no rows.")
     survey = Survey(roles.infer(first, label, dense, sparse, ignore))
-    index = _scan(files, survey.names, survey.add, max_rows)
+    for file in files:
+        if extra := [name for name in file.names if name and name not in first.names]:
+            file.notes.append(f"{file.path}: {first.path} has no {', '.join(extra[:5])}; left out")
+    index = _scan(files, survey.names, survey.add)
     chosen = survey.encoding(list(filter(None, first.names)), positive_from, binary, table_rows)
+    chosen = replace(chosen, had_decimal_comma=_has_decimal_comma(files))
     used = (*chosen.labels, *chosen.dense, *chosen.sparse)
     names = [column.name for column in used]
     return Data(files, index, chosen, list(dict.fromkeys(names)), survey.roles)
@@ -144,7 +147,7 @@ def _check(encoding: str | None, decimal: str | None, table_rows: int | None) ->
     if table_rows is not None and not 0 < table_rows < 2**32:
         raise DataError(f"A table has 1 to {2**32 - 1:,} rows, not {table_rows:,}.")
     try:
-        codecs.lookup(encoding or "utf-8")
+        "x".encode(encoding or "utf-8")
     except LookupError:
         raise DataError(f"There is no text encoding {encoding!r}. Try cp1251 or gbk.") from None
 
@@ -158,17 +161,25 @@ def _open(
         labels = {each.name for each in like.labels}
         orders = [like.columns, [name for name in like.columns if name not in labels]]
     for path in expand(paths):
-        file = (
+        file: TableFile = (
             ParquetFile(path, decimal)
             if is_parquet(path)
-            else TextFile(path, known, encoding, decimal)
+            else TextFile(path, known, encoding, decimal, is_expected=bool(orders))
         )
         layouts.name_columns(file, orders)
+        known = {*known, *file.names} - {""} if file.has_header else known
         orders = orders or [list(filter(None, file.names))]
         if any(each.sample and each.sample[0] for each in files):
             file.sample = []  # only the first file's is needed, and there may be thousands
         files.append(file)
+    if _has_decimal_comma(files) or (like and like.had_decimal_comma):
+        for file in files:
+            file.doubt_points()
     return files
+
+
+def _has_decimal_comma(files: list[TableFile]) -> bool:
+    return any(file.decimal_mark == "," for file in files)
 
 
 def _require(file: TableFile, names: Sequence[str]) -> None:
@@ -181,7 +192,7 @@ def _require(file: TableFile, names: Sequence[str]) -> None:
             )
 
 
-def _scan(files: list[TableFile], names: list[str], see: Any, max_rows: int | None) -> list[_Entry]:
+def _scan(files: list[TableFile], names: list[str], see: Any) -> list[_Entry]:
     for file in files:
         _require(file, names)
     index, rows = [], 0
@@ -190,8 +201,6 @@ def _scan(files: list[TableFile], names: list[str], see: Any, max_rows: int | No
         for block in file.blocks(names, None):
             if block.rows:
                 see(block, file.decimal_mark)
-                count = block.rows if max_rows is None else min(block.rows, max_rows - rows)
-                index.append(_Entry(at, block.address, rows, count))
-                if (rows := rows + count) == max_rows:
-                    return index
+                index.append(_Entry(at, block.address, rows, block.rows))
+                rows += block.rows
     return index

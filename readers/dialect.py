@@ -26,6 +26,8 @@ Record = tuple[int, list[str]]
 class Dialect:
     separator: str
     width: int
+    numeric: list[int]
+    """The columns that hold numbers."""
     header: list[str] | None
     first_line: int
     """Where the rows start."""
@@ -65,14 +67,15 @@ def records(text: str, separator: str, first_line: int = 1) -> Iterator[Record]:
         line = first_line + reader.line_num
 
 
-def detect(text: str, path: Path, known: Collection[str]) -> Dialect:
-    """`known` are names that a header may have."""
+def detect(text: str, path: Path, known: Collection[str], is_expected: bool) -> Dialect:
+    """`known` are names that a header may have. If `is_expected`, it has some of them."""
+    known = set(map(squeezed, known))
     if sum(ord(each) < 9 for each in text[:2000]) > max(8, len(text[:2000]) / 60):
         raise DataError(f"{path} is neither text nor Parquet.")
     if text.lstrip().startswith(('{"', "[{", "{\n", "[\n", "<?xml", "<!DOCTYPE", "<html")):
         raise DataError(f"{path} is JSON, XML or HTML, not a table. Save it as CSV or Parquet.")
     text = text.replace("\0", " ")
-    separator = _separator(text)
+    separator = _separator(text, known)
     rows = list(itertools.islice(records(text, separator), _LOOKED_AT))
     if not rows:
         raise DataError(f"{path} is empty.")
@@ -81,7 +84,7 @@ def detect(text: str, path: Path, known: Collection[str]) -> Dialect:
         raise DataError(f"{path} has {width:,} columns, and the limit is {COLUMNS:,}.")
     body = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]
     numeric = [at for at in range(width) if _is_numeric([cells[at] for cells in body])]
-    place, start = _find_header(rows, width, numeric, known)
+    place, start = _find_header(rows, width, numeric, known, is_expected)
     header = None if place is None else rows[place][1]
     if header is not None and len(header) == width - 1 and any(cells[-1].strip() for cells in body):
         header = ["", *header] if _counts_up(body) else header  # R gives its row names no name
@@ -95,13 +98,13 @@ def detect(text: str, path: Path, known: Collection[str]) -> Dialect:
         header = None if _is_numbered(header) else [*header, *[""] * width][:width]
     first_line = rows[start][0] if start < len(rows) else rows[-1][0] + 1
     skipped = [row for at, row in enumerate(rows[:start]) if at != place]
-    return Dialect(separator, width, header, first_line, rows[:start], skipped)
+    return Dialect(separator, width, numeric, header, first_line, rows[:start], skipped)
 
 
-def _separator(text: str) -> str:
+def _separator(text: str, known: set[str]) -> str:
     if declared := re.match(r'"?sep=(.)"?\n', text):
         return declared[1]
-    shares: dict[str, tuple[float, int]] = {}
+    shares: dict[str, tuple[float, bool, int]] = {}
     for candidate in _SEPARATORS:
         rows = (
             list(itertools.islice(records(text, candidate), _LOOKED_AT))
@@ -109,8 +112,13 @@ def _separator(text: str) -> str:
             else []
         )
         width, share = _usual_width(rows[len(rows) // 4 :]) if rows else (0, 0)
-        if width > 1 and not (candidate == " " and any(s > 0.5 for s, _ in shares.values())):
-            shares[candidate] = round(share, 1), sum(len(cells) == width for _, cells in rows[:3])
+        if width > 1 and not (candidate == " " and any(each[0] > 0.5 for each in shares.values())):
+            is_named = any(known & set(map(squeezed, key(cells))) for _, cells in rows[:10])
+            shares[candidate] = (
+                round(share, 1),
+                is_named,
+                sum(len(cells) == width for _, cells in rows[:3]),
+            )
     return max(shares, key=shares.__getitem__, default=",")
 
 
@@ -126,7 +134,8 @@ def _is_numeric(cells: list[str]) -> bool:
 
 
 def _counts_up(body: list[list[str]]) -> bool:
-    return len({cells[0] for cells in body}) == len(body) and all(c[0].isdigit() for c in body)
+    numbers = [int(cells[0]) for cells in body if cells[0].isdecimal()]
+    return len(numbers) == len(body) and numbers == sorted(set(numbers))
 
 
 def _are_small(body: list[list[str]]) -> bool:
@@ -142,7 +151,7 @@ def _is_numbered(cells: list[str]) -> bool:
 
 
 def _find_header(
-    rows: list[Record], width: int, numeric: list[int], known: Collection[str]
+    rows: list[Record], width: int, numeric: list[int], known: set[str], is_expected: bool
 ) -> tuple[int | None, int]:
     """Return which of the rows is the header, if any, and which is the first of the data."""
 
@@ -155,20 +164,31 @@ def _find_header(
 
     def is_title(cells: list[str]) -> bool:
         has_words = any(not readings(cell) for cell in key(cells))
-        is_sparse = len(key(cells)) <= min(2, width - 2) and not numbers_in(cells)
-        is_note = cells[0].startswith("#") or len(cells) < width - 1 or len(cells) == 1 < width
-        return has_words and (is_sparse or (is_note and 2 * numbers_in(cells) <= len(numeric)))
+        # A row of data may have little but its ids.
+        most = 1 if is_expected else 2
+        is_sparse = len(key(cells)) <= min(most, width - 2) and not numbers_in(cells)
+        is_note = (
+            (cells[0].startswith("#") and len(cells) != width)
+            or len(cells) < width - 1
+            or len(cells) == 1 < width
+        )
+        is_cut_row = len(cells) > 2 and numbers_in(cells) > 0
+        return has_words and (is_sparse or (is_note and not is_cut_row))
 
     best, place = (0, 0), None
     for at, (_, cells) in enumerate(rows[:_ABOVE_AT_MOST]):
         names = set(key(cells))
         if place is None and _is_numbered(cells):
             return at, at + 1
-        is_wordy = words_in(cells) > numbers_in(cells) or (
-            not numeric and (not known or bool(names & set(known)))
+        later = [row for _, row in rows[len(rows) // 2 :] if row is not cells and len(row) == width]
+        named = sum(
+            squeezed(column_name(cell)) in known
+            and sum(row[column] == cell for row in later) < max(1, len(later) / 9)
+            for column, cell in enumerate(cells[:width])
         )
+        is_wordy = named or words_in(cells) > numbers_in(cells) or not (numeric or is_expected)
         if is_wordy and len(cells) >= width - 1 and 2 * len(names) >= min(width, len(cells)) - 1:
-            if (score := (len(names & set(known)), len(names))) > best:
+            if (score := (named, len(names))) > best:
                 best, place = score, at
             if not numeric and len(names) >= width - 1:
                 break
@@ -178,5 +198,7 @@ def _find_header(
         return None, next((at for at, row in enumerate(rows) if not is_title(row[1])), 0)
     # A row of units has no number in any of several numeric columns, and no row of data is so.
     below = rows[place + 1][1] if place + 1 < len(rows) else []
-    has_units = len(numeric) > 1 and words_in(below) > 0 and not numbers_in(below)
+    has_ids = any(cell.strip() for at, cell in enumerate(below) if at not in numeric)
+    looks_so = words_in(below) > has_ids and not (has_ids and is_expected)
+    has_units = len(numeric) > 1 and looks_so and not numbers_in(below)
     return place, place + 1 + has_units

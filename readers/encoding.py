@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,7 @@ class Encoding:
     labels: tuple[Label, ...]
     dense: tuple[Dense, ...]
     sparse: tuple[Sparse, ...]
+    had_decimal_comma: bool = field(default=False, compare=False)
 
     @property
     def dense_features(self) -> int:
@@ -83,7 +84,7 @@ class Encoding:
             )
         kinds = {"labels": Label, "dense": Dense, "sparse": Sparse}
         parts: Any = {k: tuple(kind(**each) for each in values[k]) for k, kind in kinds.items()}
-        return cls(tuple(values["columns"]), **parts)
+        return cls(tuple(values["columns"]), had_decimal_comma=values["had_decimal_comma"], **parts)
 
 
 @contextlib.contextmanager
@@ -105,7 +106,7 @@ def label_values(block: Block, name: str, mark: str) -> np.ndarray:
 
 
 def dense_values(block: Block, name: str, mark: str) -> np.ndarray:
-    with in_column(block, name, f"Mend it, or if these are ids, pass --sparse {name}") as cells:
+    with in_column(block, name, f"Mend or empty it; for ids, pass --sparse {name}") as cells:
         values = numbers(cells, mark).astype(np.float32)
     squeezed: np.ndarray = np.copysign(np.log1p(np.abs(values)), values)
     return squeezed

@@ -41,6 +41,9 @@ class TableFile:
         """Yield the blocks at these addresses, which ascend, or with None all of them."""
         raise NotImplementedError
 
+    def doubt_points(self) -> None:
+        """Other files have decimal commas, so 1.382 may be 1382 unless this one shows otherwise."""
+
     def check_unchanged(self) -> None:
         if not self.path.is_file() or _stamp(self.path) != self._stamp:
             raise DataError(f"{self.path} has changed since it was first read. Start again.")

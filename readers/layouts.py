@@ -33,10 +33,10 @@ def name_columns(file: TableFile, like: Sequence[Sequence[str]]) -> None:
     """Set `file.names`. A file with no header takes the first of `like` that has its width."""
     if file.has_header:
         for at, name in enumerate(file.names):
-            is_index = all(_INDEX.fullmatch(each) for each in file.names[: at + 1])
+            is_first = all(_INDEX.fullmatch(each) for each in file.names[: at + 1])
             if _INDEX.fullmatch(name):
                 is_empty = not any(cell.strip() for cell in file.sample[at])
-                file.names[at] = "" if is_index or is_empty else f"column {at + 1}"
+                file.names[at] = "" if is_first or is_empty else f"column {at + 1}"
         for name, count in Counter(filter(None, file.names)).items():
             if count > 1:
                 raise DataError(f"{file.path}: the header has {name!r} twice. Rename one of them.")
@@ -50,22 +50,36 @@ def name_columns(file: TableFile, like: Sequence[Sequence[str]]) -> None:
     width = filled = len(file.sample)
     while filled > 1 and not any(cell.strip() for cell in file.sample[filled - 1]):
         filled -= 1
-    for first in (1, 0) if _is_index(file.sample[0]) else (0,):
+    has_index, options = is_index(file.sample[0]), []
+    for first in (1, 0) if has_index else (0,):
         for end in range(width, filled - 1, -1):
             fitting = (names for names in like if len(names) == end - first)
             if names := next(fitting, None) or (not like and _recognise(file.sample[first:end])):
-                file.names = [""] * first + list(names) + [""] * (width - end)
-                return
+                options.append([""] * first + list(names) + [""] * (width - end))
+                break
+    if len(options) > 1:
+        raise DataError(
+            f"{file.path} has no header, and its first column may be the rows' numbers or "
+            f"{options[1][0]}. Give it a header."
+        )
+    if options:
+        file.names = options[0]
+        if like and not layout_of(file.names):
+            taken = ", ".join(filter(None, file.names[:8])) + ", ..." * (width > 8)
+            file.notes.append(f"{file.path} has no header, so its columns are taken as {taken}")
+        return
     if like:
         raise DataError(
             f"{file.path} has {width} columns and no header, but {len(like[0])} are expected: "
             f"{', '.join(like[0][:8])}{', ...' * (len(like[0]) > 8)}. Give it a header."
         )
-    first = int(_is_index(file.sample[0]))
+    first = int(has_index)
+    if has_index:
+        file.notes.append(f"{file.path}: the rows' numbers are left out, and column 1 is the next")
     file.names = [""] * first + [str(number + 1) for number in range(width - first)]
 
 
-def _is_index(cells: list[str]) -> bool:
+def is_index(cells: list[str]) -> bool:
     """pandas writes the rows' numbers first, unless it is told not to."""
     numbers = [int(cell) for cell in cells if cell.strip().isdecimal()]
     steps = (later - earlier for earlier, later in itertools.pairwise(numbers))

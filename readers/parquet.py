@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,7 +44,16 @@ class ParquetFile(TableFile):
                 self.notes.append(
                     f"{path}: column {field.name} is left out: it holds {field.type}."
                 )
+            if not self._stored:
+                raise DataError(f"{path} has no column of numbers, text or lists. Flatten it.")
             self.names = list(map(column_name, self._stored))
+            # pandas and Spark put a partition's column in the folder's name: country=US/part-0.
+            pairs = (part.partition("=") for part in path.parent.parts if "=" in part[1:])
+            self._partition = {
+                column_name(key): unquote(value).replace("__HIVE_DEFAULT_PARTITION__", "")
+                for key, _, value in pairs
+                if column_name(key) not in self.names
+            }
             self.has_header = self.names != list(map(str, range(len(self.names))))
             batches = file.iter_batches(SAMPLE_ROWS, columns=self._stored, use_threads=False)
             self.sample = [[] for _ in self._stored]
@@ -52,6 +62,8 @@ class ParquetFile(TableFile):
                     cells += as_text(column).to_pylist()[: SAMPLE_ROWS - len(cells)]
                 if len(self.sample[0]) == SAMPLE_ROWS:
                     break
+        self.names += self._partition
+        self.sample += [[value] * len(self.sample[0]) for value in self._partition.values()]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -64,7 +76,8 @@ class ParquetFile(TableFile):
 
     def blocks(self, names: Sequence[str], addresses: Iterable[Any] | None) -> Iterator[Block]:
         self.check_unchanged()
-        stored = {name: self._stored[self.names.index(name)] for name in names}
+        places = {name: self.names.index(name) for name in names}
+        stored = {name: self._stored[at] for name, at in places.items() if at < len(self._stored)}
         with self._opened() as file:
             sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
             starts = [0, *itertools.accumulate(sizes)]
@@ -78,7 +91,8 @@ class ParquetFile(TableFile):
                     row += len(batch)
 
     def _block(self, batch: Any, stored: dict[str, str], group: int, first: int) -> Block:
-        columns = {}
+        outside = zip(self.names[len(self._stored) :], self._partition.values(), strict=True)
+        columns = {name: pa.repeat(value, len(batch)) for name, value in outside}
         for name, column in ((name, batch.column(stored[name])) for name in stored):
             is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             columns[name] = column if is_number else as_text(column)
@@ -110,7 +124,9 @@ def as_text(column: Any) -> Any:
         wide = column.cast(pa.float64())
         is_whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less(pc.abs(wide), 2.0**53))
         whole = pc.if_else(is_whole, wide, 0).cast(pa.int64()).cast(pa.string())
-        column = pc.if_else(is_whole, whole, wide.cast(pa.string()))
+        column = pc.if_else(
+            is_whole, whole, (wide if column.type == pa.float16() else column).cast(pa.string())
+        )
     try:
         column = column.cast(pa.string())
     except pa.ArrowInvalid:  # bytes that are no text

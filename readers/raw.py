@@ -17,7 +17,7 @@ from embedline.models.kernels.native import kernel
 
 from .limits import LINE_BYTES, DataError
 
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive",
     b"\xd0\xcf\x11\xe0": "a workbook",
@@ -56,7 +56,8 @@ def opened(path: Path, encoding: str | None) -> Iterator[Any]:
         with contextlib.ExitStack() as files:
             stream: Any = files.enter_context(open(path, "rb"))
             for magic, decompress in _COMPRESSED.items():
-                if stream.peek(8).startswith(magic):
+                start = stream.peek(10)
+                if start.startswith(magic) and (magic != b"BZh" or start[4:6] in (b"1A", b"\x17r")):
                     stream = files.enter_context(decompress(stream))
             found = _encoding_of(path, stream.peek(512)[:512]) or encoding or "utf-8"
             yield stream if codecs.lookup(found).name == "utf-8" else _AsUtf8(stream, found)

@@ -13,6 +13,7 @@ from .limits import DataError, shown
 from .numbers import MISSING, readings
 
 LABEL_NAMES = ("label", "target", "click", "clicked", "is_click", "is_clicked", "y", "rating")
+USUAL_NAMES = (*LABEL_NAMES, "user", "item", "user_id", "item_id", "movie_id", "timestamp")
 _ID_NAME = re.compile(
     r"(.*[\s_.-])?(ids?|user|item|movie|product|ad|site|zip|code|sku|category|cat)([\s_.-]?\d+)?"
     r"|(user|item|movie|product|ad|site|app|device|session|customer|campaign|category|u|i)ids?"
@@ -125,6 +126,8 @@ def _infer_column(roles: Roles, name: str, cells: list[str], file: TableFile) ->
         roles.ignored[name] = "a time"
     elif is_whole and _ID_NAME.fullmatch(name):
         roles.sparse.append(name)
+    elif layouts.is_index(cells):
+        roles.ignored[name] = "the rows' numbers"
     elif distinct and 2 * sum(map(bool, meanings)) > len(distinct):
         # A cell that is no number is then reported with its line, not taken for an id.
         roles.dense.append(name)

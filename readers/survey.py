@@ -49,11 +49,12 @@ class _Ids:
 class _Labels:
     def __init__(self) -> None:
         self.values: set[float] = set()
-        self.highest = -math.inf
+        self.lowest, self.highest = math.inf, -math.inf
         self.first_odd = ""
 
     def add(self, values: np.ndarray, block: Block, name: str) -> None:
         self.values.update(np.unique(values)[:3].tolist() if len(self.values) < 3 else ())
+        self.lowest = min(self.lowest, values.min(initial=math.inf))
         self.highest = max(self.highest, values.max(initial=-math.inf))
         for row in np.flatnonzero((values != 0) & (values != 1))[: not self.first_odd]:
             self.first_odd = f"{block.place(row)}, column {name}: the label is {values[row]:g}"
@@ -96,6 +97,15 @@ class Survey:
         table_rows: int | None,
     ) -> Encoding:
         labels = [self._label(name, positive_from, binary) for name in self._labels]
+        for label in (label for label in labels if label.is_binary):
+            seen = self._labels[label.name]
+            cut = 1 if label.positive_from is None else label.positive_from
+            if not seen.lowest < cut <= seen.highest:
+                raise DataError(
+                    f"The label {label.name} goes from {seen.lowest:g} to {seen.highest:g}, so "
+                    f"every row counts as {int(seen.lowest >= cut)}. Check --label and "
+                    "--positive-from."
+                )
         dense = [column for name in self._moments if (column := self._dense(name))]
         sparse: list[Sparse] = []
         for name, ids in self._ids.items():
@@ -120,13 +130,13 @@ class Survey:
         seen = self._labels[name]
         if not seen.first_odd and (positive_from is None or len(self._labels) > 1):
             return Label(name, True, None)
-        if positive_from is None and seen.values == {-1, 1}:
+        if positive_from is None and seen.values == {-1, 1} and (binary or len(self._labels) > 1):
             positive_from = 1
         if positive_from is None and binary:
             if not (name == "rating" and self.roles.layout == "MovieLens" and seen.highest <= 10):
                 raise DataError(
                     f"{seen.first_odd}, not 0 or 1. Pass --positive-from with the least value "
-                    "that counts as 1, or --head regression."
+                    "that counts as 1, or --head regression (for several labels, mmoe)."
                 )
             positive_from = 4 if seen.highest <= 5 else 8
         return Label(name, positive_from is not None, positive_from)

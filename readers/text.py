@@ -1,6 +1,7 @@
 """CSV, TSV and `::` files. PyArrow parses each block, and Python one that is irregular."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,20 @@ from . import dialect, raw
 from .dialect import UNIT_SEPARATOR, Record, column_name, key
 from .files import Block, TableFile
 from .limits import LINE_BYTES, DataError, shown
-from .numbers import buffers, decimal_mark
+from .numbers import MISSING, buffers, decimal_mark, readings
 
 SAMPLE_ROWS = 2000
-_TOTALS = {"total", "totals", "grand total", "sum", "average"}
+_TOTALS = {"total", "totals", "grand total", "sum"}
 
 
 class TextFile(TableFile):
     def __init__(
-        self, path: Path, known: Collection[str], encoding: str | None, decimal: str | None
+        self,
+        path: Path,
+        known: Collection[str],
+        encoding: str | None,
+        decimal: str | None,
+        is_expected: bool,
     ) -> None:
         super().__init__(path)
         self._encoding = encoding
@@ -32,8 +38,9 @@ class TextFile(TableFile):
         if len(start) > LINE_BYTES + 2 and "\n" not in lines:
             raise DataError(f"{path}, line 1: the line is longer than {LINE_BYTES:,} bytes.")
         whole = lines[: lines.rindex("\n")] if len(start) > LINE_BYTES + 2 else lines
-        self._dialect = found = dialect.detect(whole, path, known)
+        self._dialect = found = dialect.detect(whole, path, known, is_expected)
         self._repeated = {key(cells) for _, cells in found.above}
+        self._has_repeats = False
         self.has_header = found.header is not None
         self.names = [column_name(cell) for cell in found.header or [""] * found.width]
         for line, cells in found.skipped[:3]:
@@ -46,6 +53,10 @@ class TextFile(TableFile):
         self.decimal_mark = decimal or decimal_mark(self.sample)
         if self.decimal_mark == "?" and found.separator == ",":
             self.decimal_mark = "."  # whoever writes 1.382 for 1382 separates with semicolons
+
+    def doubt_points(self) -> None:
+        if not self.decimal_mark and self._dialect.separator != ",":
+            self.decimal_mark = "?"
 
     def _first_records(self) -> Iterator[Record]:
         with raw.opened(self.path, self._encoding) as stream:
@@ -114,7 +125,8 @@ class TextFile(TableFile):
 
     def _has_odd_rows(self, columns: list[Any]) -> bool:
         """Whether a row may be empty, or repeat what stands above the table."""
-        names = {"", *(name for each in self._repeated for name in each)}
+        spellings = (cell.strip().lower() for _, cells in self._dialect.above for cell in cells)
+        names = {"", *spellings, *(name for each in self._repeated for name in each)}
         offsets, data = buffers(columns[0])
         if np.diff(offsets).all() and not any(name[:1].isdigit() for name in names):
             starts = data[offsets[:-1]]
@@ -131,6 +143,10 @@ class TextFile(TableFile):
         return True
 
     def _with_python(self, line: int, block: bytes) -> list[Any]:
+        note = f"{self.path}: rows with nothing but separators are left out"
+        separator = re.escape(self._dialect.separator.encode())
+        if note not in self.notes and re.search(rb"(?m)^(?:%s)+$" % separator, block):
+            self.notes.append(note)
         rows = [cells for _, cells in self._records(line, block)]
         return [pa.array([r[at] for r in rows], pa.string()) for at in range(self._dialect.width)]
 
@@ -139,14 +155,15 @@ class TextFile(TableFile):
         header = key(found.header or [])
         for line, whole in dialect.records(text, found.separator, first_line):
             where, cells = f"{self.path}, line {line}", self._without_glued_header(whole)
-            if any(
-                cell.count(found.separator) >= found.width - 1 and "\n" in cell for cell in cells
-            ):
+            if self._has_taken_in_rows(cells):
                 raise DataError(
                     f"{where}: a quote opens here and takes in the rows below. Close it, or write "
                     'a quote that belongs to the text as "" within quotes.'
                 )
             if self._repeated and (names := key(cells)) in self._repeated:
+                if not self._has_repeats:
+                    self.notes.append(f"{where}: repeats of the header or a title are left out")
+                self._has_repeats = True
                 continue
             if header and sorted(names) == sorted(header):
                 raise DataError(
@@ -164,9 +181,23 @@ class TextFile(TableFile):
                 )
             yield line, [*cells, *[""] * len(missing)]
 
+    def _has_taken_in_rows(self, cells: list[str]) -> bool:
+        """Whether a record of several lines would be as many rows without its quotes."""
+        found, text = self._dialect, self._dialect.separator.join(cells).rstrip("\n")
+        rows = [line.split(found.separator) for line in text.split("\n")] if "\n" in text else []
+        fitting = [row for row in rows[1:] if len(row) == found.width]
+        return any(
+            all(row[at].strip() in MISSING or readings(row[at]) for at in found.numeric)
+            for row in fitting
+        )
+
     def _without_glued_header(self, cells: list[str]) -> list[str]:
         """`cat` puts a header right behind the last row of a file that has no final line end."""
         header, width = self._dialect.header, self._dialect.width
         if header and len(cells) == 2 * width - 1 > 1 and key(cells[width:]) == key(header[1:]):
-            return [*cells[: width - 1], cells[width - 1].removesuffix(header[0])]
+            name = re.escape(header[0].strip())
+            last, found = re.subn(rf'(?i)\s*("{name}"|{name})\s*$', "", cells[width - 1], count=1)
+            if last.count('"') % 2:  # "id""header" was parsed as id"header
+                last = last.removesuffix('"')
+            return [*cells[: width - 1], last] if found else cells
         return cells

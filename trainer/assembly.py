@@ -53,9 +53,20 @@ def _import_file(path: Path) -> None:
 
 def head_of(settings: Settings, width: int, tasks: Sequence[str]) -> models.Head:
     try:
-        return models.build_head(settings.head, width, tasks=list(tasks))
+        head = models.build_head(settings.head, width, tasks=list(tasks))
     except ValueError as error:
         raise UserError(str(error)) from error
+    try:
+        with torch.no_grad():
+            shape = tuple(head.eval()(torch.zeros(2, width)).shape)
+    except Exception as error:
+        raise UserError(f"The head's forward fails with {type(error).__name__}: {error}") from error
+    if shape != (2, len(head.tasks)):
+        raise UserError(
+            f"For 2 rows the head gives the shape {shape}, not (2, {len(head.tasks)}). Give it one "
+            "output for each of its tasks."
+        )
+    return head.train()
 
 
 def wants_binary_labels(settings: Settings) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import datetime
+import functools
 import logging
 import multiprocessing
 import os
@@ -60,10 +61,25 @@ class Rank:
         return result
 
 
+def is_mistake(error: BaseException) -> bool:
+    return isinstance(error, MISTAKES) or _is_out_of_memory(error)
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return is_torchs or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
 def message(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
         return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return str(error) or "There is not enough memory. Use smaller tables, or --placement disk."
+    if _is_out_of_memory(error):
+        return "There is not enough memory. Use a smaller model or batch, or --placement disk."
+    flags = {
+        "Raise cache_bytes": "Raise --cache-mb, in bytes",
+        'placement="disk"': "--placement disk",
+    }
+    return functools.reduce(lambda text, pair: text.replace(*pair), flags.items(), str(error))
 
 
 def under_torchrun() -> bool:
@@ -181,7 +197,6 @@ def _serve(
         try:
             joined = _joined(settings, dist.FileStore(store, count), number, count, number, count)
             parent.send(("result", work(settings, scope.enter_context(joined))))
-        except MISTAKES as error:
-            parent.send(("mistake", message(error)))
-        except Exception:
-            parent.send(("failure", f"Rank {number} failed:\n{traceback.format_exc()}"))
+        except Exception as error:
+            failure = "failure", f"Rank {number} failed:\n{traceback.format_exc()}"
+            parent.send(("mistake", message(error)) if is_mistake(error) else failure)

@@ -36,6 +36,8 @@ def predict(
     """Write the scores as CSV, and return how many rows they are. `given` replaces run options."""
     folder, checkpoint = _find(checkpoint)
     run = run_folder.read(folder)
+    if out is not None:
+        run_folder.check_outside("--out", out, folder)
     # These are of the training's files and machine.
     own: dict[str, Any] = {**dict.fromkeys(("table_dir", "encoding", "decimal")), **given}
     settings, encoding = Settings(**{**run["settings"], **own}), run["encoding"]
@@ -49,6 +51,8 @@ def predict(
     copied = data.cells(keep) if keep else itertools.repeat(())
     names = [label.name for label in encoding.labels]
     scores = ["score"] if len(names) == 1 else [f"{name}_score" for name in names]
+    for name in set(scores) & set(keep):
+        raise UserError(f"--keep: {name} is the name of the scores. Rename that column.")
     # A cache was sized for the training's batches.
     size = (settings.batch_size if settings.placement != "device" else None) or _BATCH_SIZE
     with assembly.network(settings, encoding) as model, torch.no_grad():

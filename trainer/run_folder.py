@@ -2,18 +2,18 @@
 
 import json
 import os
-import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from embedline.readers import Encoding
 
+from .launch import under_torchrun
 from .settings import OPTIONS, Settings, UserError, flag
 
 FORMAT_VERSION = 1
 BEST, LAST, _DESCRIPTION = "best", "last", "run.json"
-_OF_ONE_CALL = ("out", "resume", "overwrite", "json", "ranks", "threads", "device")
+_OF_ONE_CALL = ("out", "resume", "overwrite", "json", "threads", "device")
 
 
 def has_run(folder: Path) -> bool:
@@ -22,6 +22,12 @@ def has_run(folder: Path) -> bool:
 
 def has_checkpoint(folder: Path) -> bool:
     return (folder / "checkpoint.json").exists()
+
+
+def check_outside(flag: str, target: str | Path, folder: Path) -> None:
+    path, folder = Path(target).resolve(), folder.resolve()
+    if path == folder / _DESCRIPTION or {folder / BEST, folder / LAST} & set(path.parents):
+        raise UserError(f"{flag}: {target} belongs to the run. Name another file.")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -40,8 +46,9 @@ def describe(folder: Path, settings: Settings, encoding: Encoding, facts: dict[s
     """Start a run in the folder, or note the options with which it is resumed."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in () if settings.resume else (BEST, LAST):
-        if has_checkpoint(folder / name):
-            shutil.rmtree(folder / name)
+        (folder / name / "checkpoint.json").unlink(
+            missing_ok=True
+        )  # its next save removes the rest
     options = {k: _absolute(k, v) for k, v in asdict(settings).items() if k not in _OF_ONE_CALL}
     run = {"format_version": FORMAT_VERSION, "settings": options, "encoding": encoding.to_dict()}
     write_atomically(folder / _DESCRIPTION, json.dumps({**run, **facts}, indent=1) + "\n")
@@ -78,9 +85,13 @@ def read(folder: Path) -> dict[str, Any]:
 def resumed(folder: Path, given: dict[str, Any]) -> Settings:
     """Return the run's options, with those of `given` that may change."""
     stored = read(folder)["settings"]
+    if under_torchrun():
+        stored["ranks"] = None
     for name, value in given.items():
-        if not OPTIONS[name].get("free") and value != stored[name]:
-            before = "without it" if stored[name] is None else f"with {stored[name]!r}"
+        # Validation files may move, but to add some would change which rows are trained on.
+        is_free = OPTIONS[name].get("free") and (name != "valid" or stored[name])
+        if not is_free and value != stored[name]:
+            before = "without it" if stored[name] in (None, []) else f"with {stored[name]!r}"
             raise UserError(
                 f"{flag(name)} cannot change when a run is resumed, and {folder} was trained "
                 f"{before}. Leave it out, or start a new run."

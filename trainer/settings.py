@@ -77,6 +77,8 @@ def _freeze(value: Any) -> dict[str, int]:
         if not all(pattern for pattern, _, _ in parts):
             raise ValueError("must be PATTERN=STEPS, as in embeddings=100")
         value = {pattern: steps for pattern, _, steps in parts}
+    if any(isinstance(steps, dict) for steps in value.values()):
+        raise ValueError('must have its patterns in quotes, as in {"embeddings.userid" = 100}')
     return {pattern: _number(int, 0)(steps) for pattern, steps in value.items()}
 
 
@@ -99,7 +101,7 @@ def _option(
 
 
 _COUNT, _NAMES, _PATHS = _number(int, 1), _list_of(_text), _list_of(_text, None)
-_RATE = _number(float, 0, is_open=True)
+_RATE = _number(float, 0, 1e31, is_open=True)
 
 
 @dataclass
@@ -161,7 +163,7 @@ class Settings:
         "keep parameters or tables as they are at first; may be repeated", repeats=True)
     shuffle_rows: int = _option("training", _number(int, 0), 131_072, "N",
         "the shuffle's window on each rank; 0: in order")
-    seed: int = _option("training", _number(int, 0, 2**63), 0, "N",
+    seed: int = _option("training", _number(int, 0, 10**18), 0, "N",
         "of the weights and the order")
     pipeline: str = _option("running", _one_of(*PIPELINES), "sparse-dist", "NAME",
         "base, sparse-dist, prefetch or semi-sync")

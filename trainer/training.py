@@ -42,6 +42,8 @@ def train(settings: Settings, rank: Rank) -> dict[str, Any]:
     progress = Progress(rank.number == 0, settings.json == "-", settings.tensorboard)
     with contextlib.closing(progress):
         data, valid = rank.from_first(lambda: _read(settings, progress))
+        # As a resumed run needs them: a folder may have other files by then.
+        settings = replace(settings, ranks=rank.count, files=list(map(str, data.paths)))
         if settings.batch_size is None:
             settings = replace(settings, batch_size=_batch_size(data.rows, rank.count))
         train_batches, valid_batches = _loaders(settings, data, valid, rank)
@@ -50,11 +52,7 @@ def train(settings: Settings, rank: Rank) -> dict[str, Any]:
             head.calibrate(rank.from_first(lambda: _some_labels(settings, data)))
             model = assembly.placed(network, settings, rank.device, rank.count)
             with assembly.pipeline(model, settings, rank.device, train_batches) as pipeline:
-                if settings.out:
-                    facts = settings, data.encoding, {"rows": data.rows}
-                    rank.from_first(lambda: run_folder.describe(Path(settings.out or ""), *facts))
-                names = [label.name for label in data.encoding.labels]
-                loop = _Loop(settings, rank, progress, model, head, pipeline, names)
+                loop = _Loop(settings, rank, progress, model, head, pipeline, data)
                 history = loop.run(train_batches, valid_batches)
     best = history.epochs[history.best - 1]
     if best["valid"]:
@@ -98,7 +96,8 @@ def _read(settings: Settings, progress: Progress) -> tuple[Data, Data | None]:
         if (run["rows"], run["encoding"]) != (data.rows, data.encoding):
             raise UserError(
                 f"The run in {settings.out} was trained on other data ({run['rows']:,} rows; these "
-                f"files have {data.rows:,}). Resume it with its own files, or start a new run."
+                f"files have {data.rows:,}, or other values). Resume it with its own files, or "
+                "start a new run."
             )
     valid = open_data(settings.valid, like=data.encoding, **text) if settings.valid else None
     if valid is not None:
@@ -125,6 +124,8 @@ def _loaders(
     train_batches = Batches(
         data, size, holdout=holdout, shuffle_rows=settings.shuffle_rows, seed=settings.seed, **mine
     )
+    if not train_batches.rows:
+        raise UserError(f"--holdout {holdout} leaves no rows to train on. Lower it.")
     if valid is None and not holdout:
         return train_batches, None
     valid_batches = Batches(valid or data, size, holdout=holdout, held_out=not valid, **mine)
@@ -162,7 +163,8 @@ class _Loop:
     model: torch.nn.Module
     head: Head
     pipeline: TrainPipeline[Any, Any]
-    label_names: list[str]
+    data: Data
+    _is_described: bool = False
 
     def run(self, train_batches: Batches, valid_batches: Batches | None) -> History:
         settings, history = self.settings, self._resume()
@@ -221,7 +223,7 @@ class _Loop:
             loss_sum += float(output.loss) * len(output.labels)
             rows += len(output.labels)
         self.model.train()
-        values = metrics.compute(self.rank.group, self.label_names)
+        values = metrics.compute(self.rank.group, [each.name for each in self.data.encoding.labels])
         defined = {key: value if math.isfinite(value) else None for key, value in values.items()}
         return {**defined, "loss": self._mean(loss_sum, rows)}
 
@@ -239,5 +241,12 @@ class _Loop:
         return bool(now["auc"] > best["auc"] if now.get("auc") else now["loss"] < best["loss"])
 
     def _save(self, name: str, history: History) -> None:
-        if self.settings.out:
-            save_checkpoint(Path(self.settings.out, name), self.pipeline, extra=asdict(history))
+        if not self.settings.out:
+            return
+        folder, facts = Path(self.settings.out), {"rows": self.data.rows}
+        if not self._is_described:  # only now, so that a run that fails at once harms no other
+            self._is_described = True
+            self.rank.from_first(
+                lambda: run_folder.describe(folder, self.settings, self.data.encoding, facts)
+            )
+        save_checkpoint(folder / name, self.pipeline, extra=asdict(history))

@@ -25,7 +25,8 @@ class Head(nn.Module):
         return torch.stack(self.losses(logits, labels)).sum()
 
     def losses(self, logits: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
-        if logits.shape != labels.shape:
+        # Not for a proxy: TorchRec's own pipelines trace the model.
+        if isinstance(logits, torch.Tensor) and logits.shape != labels.shape:
             raise ValueError(
                 f"The head gives the shape {tuple(logits.shape)}, but the labels have "
                 f"{tuple(labels.shape)}. Give it one task for each label."
@@ -50,4 +51,5 @@ class Head(nn.Module):
         """See some labels before training, to start near their mean and scale."""
 
     def _by_task(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
-        return [values] if values.dim() == 1 else values.unbind(1)
+        count = len(self.tasks)
+        return [values] if count == 1 else [values[:, task] for task in range(count)]

@@ -79,9 +79,10 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
             raise ValueError("Per-id weights get no gradient across ranks. Detach them.")
         if ids.is_floating_point() and ids.numel():
             raise ValueError(f"Ids must be integers, not {ids.dtype}.")
-        # gloo ends the process if the ranks' types differ.
-        weights = None if weights is None else weights.float()
-        features = KeyedJaggedTensor(features.keys(), ids.long(), weights, features.lengths().int())
+        # gloo ends the process if the ranks' types differ, and takes no strided view.
+        weights = None if weights is None else weights.float().contiguous()
+        ids, lengths = ids.long().contiguous(), features.lengths().int().contiguous()
+        features = KeyedJaggedTensor(features.keys(), ids, weights, lengths)
         if len(self._keys_by_rank) > 1:
             check_before_sending(features, self._shapes)
         if features.keys() != self._keys:

@@ -5,6 +5,7 @@ import csv
 import importlib
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -141,6 +142,15 @@ def test_a_local_head_is_imported_for_training_and_for_prediction():
     )
 
 
+def test_a_run_that_fails_does_not_replace_the_one_before():
+    train("--epochs 1 --out run")
+    expected = scores()
+    assert (
+        main(["train", "log.csv", "--out=run", "--overwrite", "--lr=1e30", "--table-lr=1e30"]) == 2
+    )
+    assert scores().equals(expected)
+
+
 def test_copied_text_stays_text():
     texts = ["=1+1", "+x", "-2+3", "@SUM(A1)", " =A1", "-2.5", "007", 'a,"b"\nc']
     train("--epochs 1 --out run")
@@ -167,7 +177,8 @@ def test_several_ranks_started_here_or_by_torchrun_and_under_fsdp():
     assert auc(scores().score[held], FRAME.label[held]) == pytest.approx(
         ours["valid"]["auc"], abs=1e-3
     )
-    assert len(train("--resume run --epochs 3 --patience 0")["epochs"]) == 3  # on one rank
+    assert len(train("--resume run --epochs 3 --patience 0 --ranks 1")["epochs"]) == 3
+    assert json.loads(Path("run/run.json").read_text())["settings"]["ranks"] == 1
 
 
 def test_a_mistake_on_several_ranks_is_said_once():
@@ -212,6 +223,13 @@ MISTAKES = {
     "train log.csv --out log.csv": "is a file",
     "train log.csv --out run": "holds a run",
     "train log.csv --resume": "needs the run's folder",
+    "train --resume run --valid log.csv": "--valid cannot change",
+    "train log.csv --encoding hex": "no text encoding",
+    "train log.csv --holdout 0.9999999": "no rows to train on",
+    "train log.csv --head mmoe(experts=100000000000)": "not enough memory",
+    "train . --json log.csv": "one of the input files",
+    "train log.csv --positive-from 5": "every row counts as 0",
+    "predict run log.csv --out run/run.json": "belongs to the run",
     "train --resume nowhere": "no run in nowhere",
     "train --resume run --dim 8": "--dim cannot change",
     "train both.csv --resume run": "trained on other data",

@@ -14,7 +14,7 @@ from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from embedline.models import HeldUpdates, accelerate, table_group
-from embedline.models.torchrec_adapter.accelerated import _kernels
+from embedline.pipelines.torchrec_adapter import table_kernels
 from tests.support import sharded
 from tests.support.loops import (
     PIPELINES,
@@ -123,7 +123,7 @@ def _reports():
     )
     model, logged = messages(fused=RowWiseAdagrad, fused_params={"weight_decay": 0.1})
     assert "a, b of first stays on fbgemm: it has weight decay" in logged[0]
-    assert "forward" not in vars(next(_kernels(model.module.first)))
+    assert "forward" not in vars(next(table_kernels(model.module.first)))
     with pytest.raises(ValueError, match=r"fbgemm updates a, b of first.*accelerate"):
         HeldUpdates(model)
     with pytest.raises(ValueError, match="Pass the DistributedModelParallel"):

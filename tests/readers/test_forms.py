@@ -50,13 +50,15 @@ FORMS = {
     "windows": CLEAN.encode("cp1252"),
     "separate accents": unicodedata.normalize("NFD", CLEAN),
     "gzip": gzip.compress(CLEAN.encode()),
-    "bzip2": bz2.compress(CLEAN.encode("utf-16")),
+    "bzip2": bz2.compress(CLEAN.encode("utf-16"), 1),
     "header case and spaces": " Label ,USER ID,Price ,tags, City\n" + "".join(LINES),
     "other order": saved(FRAME[FRAME.columns[::-1]]),
     "titles": "Clicks in May\n\nExported,2024,,,\n,,,,\n" + CLEAN,
     "separator line": "sep=;\n" + saved(sep=";"),
     "empty rows": CLEAN.replace("\n", "\n,,,,\n  \n", 9) + "\n,,,,\n\x1a",
     "empty last column": CLEAN.replace("\n", ",\n"),
+    "index as a column": saved(FRAME.reset_index()),
+    "units": HEADER + ",,EUR,,\n" + "".join(LINES),
     "index": saved(index=True),
     "read and saved twice": saved(pd.read_csv(io.StringIO(saved(index=True))), index=True),
     "floats for whole numbers": saved(FRAME.astype({"label": float, "user_id": float})),
@@ -236,3 +238,72 @@ def test_any_damage_gives_rows_or_a_data_error(tmp_path_factory, edits):
     except DataError:
         return
     assert abs(len(found[1]) - len(FRAME)) <= len(edits)
+
+
+IDS = "".join(f"u{n % 7},i{n % 5}\n" for n in range(30))
+
+
+@pytest.fixture
+def like(tmp_path):
+    rows = "".join(f"{line},{at % 2}\n" for at, line in enumerate(IDS.split()))
+    return open_data(write(tmp_path / "train", f"user_id,größe,label\n{rows}")).encoding
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"User ID,Größe\n{IDS}",
+        "Größe,userId\n" + re.sub(r"(.*),(.*)", r"\2,\1", IDS),
+        f"user_id,Größe\n{IDS[:60]}user_id,Größe\n{IDS[60:]}",
+        f'user_id,größe\n{IDS[:59]}"USER_ID","größe"\n{IDS[60:]}',
+    ],
+)
+def test_a_header_over_nothing_but_text(content, like, tmp_path):
+    options = {"like": like, "labelled": False}
+    plain = open_data(write(tmp_path / "plain", IDS), **options)
+    assert contents(write(tmp_path / "log", content), **options) == contents(plain)
+    assert plain.rows == 30 and "columns are taken as user_id, grösse" in str(plain)
+
+
+def test_a_first_row_that_looks_like_a_title_is_a_row(like, tmp_path):
+    assert (
+        open_data(write(tmp_path / "log", f"#u,i1\n{IDS}#u,i1\n"), like=like, labelled=False).rows
+        == 32
+    )
+
+
+def test_a_first_column_that_counts_up_may_be_ambiguous(like, tmp_path):
+    with pytest.raises(DataError, match="may be the rows' numbers or user_id"):
+        open_data(write(tmp_path / "log", "".join(f"{n},i{n},1\n" for n in range(9))), like=like)
+
+
+@pytest.mark.parametrize("header", ["user,item,0", "user,2024,label"])
+def test_a_header_may_have_a_number(header, tmp_path):
+    rows = "".join(f"u{n % 7},{n % 5 + 10},{n % 2}\n" for n in range(30))
+    assert open_data(write(tmp_path / "log", f"{header}\n{rows}")).rows == 30
+
+
+def test_a_review_of_several_lines_with_commas(tmp_path):
+    text = 'label,user,review\n0,a,fine\n1,b,"Good, cheap.\nWould, I think, buy"\n0,a,fine\n'
+    assert open_data(write(tmp_path / "log", text)).rows == 3
+
+
+def test_decimal_commas_in_one_file_put_anothers_points_in_doubt(tmp_path):
+    first = write(tmp_path / "a", numbers("12,5", "1.382"))
+    second = write(tmp_path / "b", numbers("1.301", "1.302"))
+    for paths, options in [(tmp_path, {}), (second, {"like": open_data(first).encoding})]:
+        with pytest.raises(DataError, match=r"b, line 2, column x: '1\.301' may be"):
+            open_data(paths, **options)
+
+
+def test_a_first_row_with_few_values_is_no_row_of_units(tmp_path):
+    like = open_data(write(tmp_path / "train", CLEAN)).encoding
+    text = "user_id,price,tags,city\nguest,,a,Bern\n3,1.5,a,Bern\n4,2.5,c,Bern\n,,,\n"
+    data = open_data(write(tmp_path / "log", text), like=like, labelled=False)
+    assert data.rows == 3 and "nothing but separators are left out" in str(data)
+
+
+def test_a_partitions_column_comes_from_its_folder(tmp_path):
+    frame = FRAME.assign(city=["A b"] * 30 + ["c"] * 30)
+    frame.to_parquet(tmp_path / "parts", partition_cols=["city"])
+    assert contents(tmp_path / "parts") == contents(write(tmp_path / "log", saved(frame)))
