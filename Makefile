@@ -15,7 +15,7 @@ bench: $(READY)
 
 # Two files at a time: many tests wait for a process to start, or for another rank.
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # mypy finds the folders under their import names through a link called `embedline`.
 lint: $(READY)
