@@ -6,6 +6,7 @@ from .forwards import EmbeddingPipelinedForward, PipelinedForward, PrefetchPipel
 from .pipeline import TrainPipeline
 from .protocol import PipelineError, ShardedModule
 from .source import Leftover
+from .stats import StageStats, Stats
 from .tally import Status
 from .train_pipelines import (
     EvalPipelineSparseDist,
@@ -28,6 +29,8 @@ __all__ = [
     "PrefetchPipelinedForward",
     "PrefetchTrainPipelineSparseDist",
     "ShardedModule",
+    "StageStats",
+    "Stats",
     "Status",
     "TrainPipeline",
     "TrainPipelineBase",

@@ -1,6 +1,7 @@
 """The one loop that runs every schedule."""
 
 import itertools
+import time
 from typing import Any
 
 from . import random_state
@@ -9,6 +10,7 @@ from .lanes import Job, Ticket
 from .protocol import PipelineError
 from .runtime import Runtime
 from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, Row
+from .stats import Meters
 from .step import Step
 from .tally import Tally
 
@@ -17,8 +19,8 @@ _HELD_BACK = 2
 
 
 class Interpreter:
-    def __init__(self, runtime: Runtime, tally: Tally) -> None:
-        self._runtime, self._tally = runtime, tally
+    def __init__(self, runtime: Runtime, tally: Tally, meters: Meters) -> None:
+        self._runtime, self._tally, self._meters = runtime, tally, meters
         self._schedule = runtime.schedule
         self._ready = self._schedule.writers["batch"]
         self._forward = self._schedule.writers["output"]
@@ -101,7 +103,9 @@ class Interpreter:
 
     def _await_batch(self, step: Step, feed: Feed, position: int, and_load: int) -> None:
         self._launch_up_to(step, feed, [self._ready], position + and_load)
+        start = time.perf_counter()
         feed.window[position].tickets[self._ready.stage].wait_on_host()
+        self._meters.of(self._forward).waiting += time.perf_counter() - start
 
     def _launch_up_to(self, step: Step, feed: Feed, rows: list[Row], offset: int) -> None:
         """Launch rows for each batch up to `offset` that lacks them. This also fills a pipeline."""
@@ -129,8 +133,10 @@ class Interpreter:
             return ticket
         after = [feed.window[offset].tickets[other] for other, offset in row.after]
         if not lane.threaded:
+            start = time.perf_counter()
             for earlier in (*needs, *after):
                 earlier.wait_on_host()  # Ctrl-C here leaves the stage to a later call
+            self._meters.of(row).waiting += time.perf_counter() - start
         if row.after_main:
             lane.follow_caller()
         if runtime.peers and runtime.peers.take_part(step.training):
@@ -152,7 +158,10 @@ class Interpreter:
         """Put round a job the waits and frees that follow from its row."""
         streams, writers = self._runtime.streams, self._schedule.writers
 
+        meter = self._meters.of(row)
+
         def guarded() -> None:
+            start = time.perf_counter()
             try:
                 for ticket in after:
                     ticket.wait()  # its failure belongs to a later batch, and is raised there
@@ -162,12 +171,13 @@ class Interpreter:
                         flight.context._failure = ticket.error
                     else:
                         ticket.result()
+                meter.waiting += time.perf_counter() - start
                 if flight.context.past_end and not row.stage.always:
                     return
                 for name in row.stage.reads:
                     if streams and writers[name].lane != row.lane:
                         streams.keep_alive(getattr(flight.context, name))
-                job()
+                meter.run(job, flight.context)
             finally:
                 flight.finish(row.stage)
 

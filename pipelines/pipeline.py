@@ -23,6 +23,7 @@ from .protocol import PipelineError
 from .runtime import Runtime
 from .schedule import Schedule
 from .sites import find_sites
+from .stats import Meters, Stats
 from .step import Step
 from .tally import Status, Tally
 from .updater import Updater
@@ -81,7 +82,7 @@ class TrainPipeline(Generic[In, Out]):
         self._custom_model_fwd = custom_model_fwd
         self._options = options
         self._plans = {True: Plan(), False: Plan()}
-        self._tally = Tally()
+        self._tally, self._meters = Tally(), Meters()
         self._updater = Updater(model, optimizer, options)
         if options.inputs:
             inputs.resolve(options.inputs, find_sites(model))  # refuses a wrong name now
@@ -109,7 +110,7 @@ class TrainPipeline(Generic[In, Out]):
         runtime, interpreter = self._start()
         training = self._trains and self._model.training and self._optimizer is not None
         while True:
-            with self._watched(runtime, training):
+            with self._meters.timing(), self._watched(runtime, training):
                 output, is_padding = self._run_batch(
                     runtime, interpreter, dataloader_iter, training
                 )
@@ -228,7 +229,7 @@ class TrainPipeline(Generic[In, Out]):
             with self._watched(runtime):
                 runtime.join(*runtime.lanes)
             runtime.forget_prefetches()
-            self._interpreter = Interpreter(runtime, tally)
+            self._interpreter = Interpreter(runtime, tally, self._meters)
         self._tally, self._refusal = tally, ""
         if runtime:
             runtime.check_updates()
@@ -247,6 +248,13 @@ class TrainPipeline(Generic[In, Out]):
         position = 0 if tally.epoch_end else tally.position.batches
         counts = tally.batches, updater.steps, updater.skipped
         return Status(tally.epochs, position, *counts, updater.grad_norm, tally.leftover)
+
+    def stats(self, *, reset: bool = False) -> Stats:
+        """Say where this rank's time and memory have gone, since the start or the last `reset`."""
+        found = self._meters.reading()
+        if reset:
+            self._meters.reset()
+        return found
 
     def state_dict(self) -> dict[str, Any]:
         """Return this rank's position, random state and schedules. Every rank must call it.
@@ -330,7 +338,7 @@ class TrainPipeline(Generic[In, Out]):
             self._runtime = Runtime(
                 self._model, self._schedule(), self._forward_type, self._options
             )
-            self._interpreter = Interpreter(self._runtime, self._tally)
+            self._interpreter = Interpreter(self._runtime, self._tally, self._meters)
             self._finalizer = weakref.finalize(self, self._runtime.close)
         self._runtime.attach(self._optimizer)
         return self._runtime, self._interpreter

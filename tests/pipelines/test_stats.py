@@ -1,0 +1,69 @@
+"""`stats()` and the profiler's labels. The clock is a stand-in that only the test moves."""
+
+import types
+
+import pytest
+import torch
+
+from embedline.pipelines import stats
+from tests.support import toy
+from tests.support.loops import FAMILY, PIPELINES, drain
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(stats, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("slow", "lane", "advice"),
+    [("load", "loader", "more workers"), ("forward", "main", "dense part")],
+)
+def test_the_slow_stage_is_named(clock, slow, lane, advice):
+    def take_time(stage):
+        clock.now += 10 if stage == slow else 1
+
+    model, optimizer = toy.build()
+    model.on_forward = lambda batch: take_time("forward")
+    batches = (take_time("load") or batch for batch in toy.make_batches())
+    with PIPELINES["base"](model, optimizer, "cpu", loader_thread=False) as pipeline:
+        assert str(pipeline.stats()) == "No batch has run."
+        drain(pipeline, batches)
+    found = pipeline.stats(reset=True)
+    stage = next(stage for stage in found.stages if stage.name == slow)
+    assert (found.bottleneck, stage.lane, stage.busy_seconds, found.seconds) == (slow, lane, 70, 77)
+    assert advice in found.advice and f"bottleneck: {slow}" in str(found)
+    assert pipeline.stats().stages == ()
+
+
+def test_a_wait_is_not_work(clock):
+    def slow_lookup(event, number, tensor):
+        clock.now += (event, number) == ("lookup", 2)
+
+    model, optimizer = toy.build()
+    model.table.on_event = slow_lookup
+    with FAMILY["fused"](model, optimizer, "cpu") as pipeline:
+        drain(pipeline, toy.make_batches())
+    by_name = {stage.name: stage for stage in pipeline.stats().stages}
+    assert (by_name["lookup"].busy_seconds, by_name["forward"].busy_seconds) == (1, 0)
+    assert pipeline.stats().waiting_seconds == 1
+
+
+def test_bytes():
+    with PIPELINES["semi_sync"](*toy.build(), "cpu") as pipeline:
+        drain(pipeline, toy.make_batches())
+    held = {stage.name: stage.held_bytes for stage in pipeline.stats().stages}
+    assert (held["load"], held["receive_ids"], held["lookup"]) == (2 * 64 + 128, 64, 128)
+
+
+@pytest.mark.parametrize("name", FAMILY)
+def test_stages_carry_profiler_labels(name):
+    everywhere = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    with FAMILY[name](*toy.build(), "cpu") as pipeline:
+        with torch.profiler.profile(experimental_config=everywhere) as profile:
+            drain(pipeline, toy.make_batches())
+    labels = {event.name for event in profile.events()}
+    assert {f"embedline.{stage.name}" for stage in pipeline.stats().stages} <= labels
+    assert {"embedline.load", "embedline.backward"} <= labels
