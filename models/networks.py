@@ -12,6 +12,7 @@ from .batch import Batch
 from .embedding_tables import EmbeddingTables
 from .heads import Head, build_head
 from .heads.registry import HeadSpec
+from .kernels import interaction as kernels
 from .tables import Table, check_names
 
 
@@ -53,9 +54,10 @@ class _DotInteraction(nn.Module):
         self.width = dim + len(first)
 
     def forward(self, joined: torch.Tensor) -> torch.Tensor:
-        stacked = joined.view(-1, self.vectors, self.dim)
-        products = torch.bmm(stacked, stacked.transpose(1, 2)).flatten(1)
-        return torch.cat([joined[:, : self.dim], products.index_select(1, self.pairs)], dim=1)
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
+            if kernels.can_fuse(joined):
+                return kernels.Fused.apply(joined, self.vectors, self.dim)
+        return kernels.plain(joined, self.pairs, self.vectors, self.dim)
 
 
 class _CrossNetwork(nn.Module):
