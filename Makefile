@@ -6,7 +6,7 @@ BUILD ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.ready-$(BUILD)
 
-.PHONY: env bench test lint
+.PHONY: env bench test test-newest lint
 
 env: $(READY)
 
@@ -14,8 +14,22 @@ bench: $(READY)
 	@$(BIN)/python bench/pipeline_bench.py $(ARGS)
 
 # Two files at a time: many tests wait for a process to start, or for another rank.
+PYTEST_FLAGS := -n 2 --dist loadfile --no-loadscope-reorder
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -q $(PYTEST_FLAGS) $(ARGS)
+
+# The same tests on the newest releases, on a CPU, in an environment of their own.
+NEWEST := .venv-newest
+test-newest: $(NEWEST)/.ready
+	$(NEWEST)/bin/python -m pytest -q $(PYTEST_FLAGS) $(ARGS)
+
+$(NEWEST)/.ready: pyproject.toml constraints.txt Makefile
+	$(PYTHON) -m venv $(NEWEST)
+	grep -Ev '^(torch|torchrec|fbgemm-gpu.*)==' constraints.txt > $(NEWEST)/constraints.txt
+	$(NEWEST)/bin/python -m pip install -q -c $(NEWEST)/constraints.txt -e ".[dev]" \
+		torch==2.14.1 fbgemm-gpu-cpu==1.9.0 tensordict torchmetrics pyre-extensions
+	$(NEWEST)/bin/python -m pip install -q --no-deps torchrec==1.9.2
+	touch $@
 
 # mypy finds the folders under their import names through a link called `embedline`.
 lint: $(READY)
