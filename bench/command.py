@@ -12,8 +12,8 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from . import launch, report
-from .settings import MODELS, PIPELINES, WORKLOADS, BenchError, Settings, Workload
+from . import comparison, launch, page, report, sweep, trace
+from .settings import MODELS, PIPELINES, USUAL_PIPELINES, WORKLOADS, BenchError, Settings, Workload
 
 
 def _at_least(least: int, kind: type = int) -> Callable[[str], Any]:
@@ -53,6 +53,15 @@ def _wrap(text: str) -> str:
     return text
 
 
+def _sweep(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, values = text.partition("=")
+    if name not in sweep.SIZES or not values:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not SIZE=A,B with a SIZE of {', '.join(sweep.SIZES)}"
+        )
+    return name.replace("-", "_"), _widths(values)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Train one model on the same batches through a plain loop, Embedline's pipelines and "
@@ -68,11 +77,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="torchrec-dlrm, dlrm, dcn, or your own as module:factory (default: the first, if "
         "TorchRec is installed and the tables are on the device; else dlrm)")
     add("--data", metavar="FILE", help="a Criteo click log, in place of random batches")
-    add("--pipelines", type=_pipelines, default=tuple(PIPELINES), metavar="A,B",
-        help=f"default: {','.join(PIPELINES)}")
+    add("--pipelines", type=_pipelines, default=USUAL_PIPELINES, metavar="A,B",
+        help=f"of {','.join(PIPELINES)}; default: the first four")
     add("--no-peers", dest="peers", action="store_false", help="leave out TorchRec's pipelines")
     add("--compare-freeing", action="store_true", help="also run ours with free_tensors=False")
     add("--accelerate", action="store_true", help="give our rows accelerate(model)")
+    add("--own-stack", action="store_true", help="give our rows our DLRM and tables")
+    add("--compile", action="store_true", help="give our rows compile_dense(model)")
+    add("--micro-batches", type=count, default=1, metavar="K",
+        help="also run our exact pipelines with micro_batches=K")
+    add("--sweep", type=_sweep, metavar="SIZE=A,B",
+        help=f"run once for each value of one of {', '.join(sweep.SIZES)}")
     add("--kernel", action="store_true", help="time only the table kernels, against fbgemm's")
     add("--wrap", type=_wrap, metavar="POLICY",
         help="our rows shard the dense part with FSDP2: always, size:N or class:NAME")
@@ -111,6 +126,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=_at_least(0), default=0, metavar="N")
     add("--json", nargs="?", const="-", metavar="FILE",
         help="write the report as JSON; with no FILE, to standard output")
+    add("--report", metavar="FILE", help="write the report as one HTML page")
+    add("--trace", metavar="FILE", help="write our rows' stages as a trace for Perfetto")
+    add("--compare", metavar="FILE", help="fail if a row is worse than in this earlier --json")
     # fmt: on
 
 
@@ -155,8 +173,21 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     settings = Settings(**values)
     if not on_device and not settings.has_own_tables:
         raise BenchError(f"--placement {workload.placement} needs --model dlrm or --model dcn.")
-    if sum(map(bool, (settings.soak, arguments.kernel, arguments.reader))) > 1:
-        raise BenchError("--soak, --kernel and --reader are different runs. Pass one of them.")
+    special = [name for name in ("soak", "kernel", "reader", "sweep") if getattr(arguments, name)]
+    extras = [name for name in ("report", "trace", "compare") if getattr(arguments, name)]
+    if len(special) > 1:
+        raise BenchError(f"--{special[0]} and --{special[1]} are different runs. Pass one of them.")
+    if special and extras:
+        raise BenchError(f"--{special[0]} has no --{extras[0]}. Use --json.")
+    if settings.own_stack and (settings.model != MODELS[0] or settings.accelerate):
+        raise BenchError(
+            "--own-stack sets our DLRM against TorchRec's. It needs TorchRec, and takes no "
+            "--model, --placement or --accelerate."
+        )
+    if settings.micro_batches > 1 and set(settings.pipelines) <= {"base", "semi-sync"}:
+        raise BenchError(
+            "--micro-batches needs sparse-dist, prefetch, lite or fused in --pipelines."
+        )
     if settings.accelerate and settings.wrap:
         raise BenchError("--accelerate and --wrap are different comparisons. Pass one of them.")
     if settings.accelerate and settings.has_own_tables:
@@ -166,47 +197,78 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
-def _check_writable(target: str, data: str | None) -> None:
+def _check_outputs(arguments: argparse.Namespace) -> None:
     """Fail before the run, not after it."""
-    path = Path(target)
-    place = path if path.exists() else path.parent
-    if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
-        raise BenchError(f"--json: cannot write {target}. Name a file in a folder that exists.")
-    if data and path.exists() and path.samefile(data):
-        raise BenchError(f"--json: {target} is the data file. Name another.")
+    taken = {Path(arguments.data).resolve(): "the data file"} if arguments.data else {}
+    if arguments.compare:
+        taken[Path(arguments.compare).resolve()] = "the file of --compare"
+    for flag in ("json", "report", "trace"):
+        if (target := getattr(arguments, flag)) is None or (flag, target) == ("json", "-"):
+            continue
+        path = Path(target)
+        place = path if path.exists() else path.parent
+        if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
+            raise BenchError(
+                f"--{flag}: cannot write {target}. Name a file in a folder that exists."
+            )
+        for other, role in taken.items():
+            if other == path.resolve() or (
+                path.exists() and other.exists() and path.samefile(other)
+            ):
+                raise BenchError(f"--{flag}: {target} is {role}. Name another.")
+        taken[path.resolve()] = f"the file of --{flag}"
+
+
+def _measure(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, dict[str, Any]] | None:
+    """Return the report, its text and the timelines; None on torchrun's other ranks."""
+    settings = _settings(arguments)
+    earlier = arguments.compare and comparison.load(arguments.compare, settings)
+    if arguments.kernel:
+        from . import kernel  # only these runs need torch in this process
+
+        return (result := kernel.measure(settings)), kernel.render(result), {}
+    if arguments.reader:
+        from . import reader
+
+        return (result := reader.measure(settings, arguments.reader)), reader.render(result), {}
+    if arguments.sweep:
+        size, values = arguments.sweep
+        runs = [_settings(argparse.Namespace(**{**vars(arguments), size: v})) for v in values]
+        return (result := sweep.measure(size, runs)), sweep.render(result), {}
+    if not (passes := launch.measure(settings)):
+        return None
+    if settings.soak:
+        from . import soak
+
+        return (result := soak.build(settings, passes)), soak.render(result), {}
+    text = report.render(result := report.build(settings, passes))
+    if earlier:
+        result["comparison"] = comparison.compare(earlier, result)
+        text += "\n\n" + comparison.render(result["comparison"])
+    return result, text, report.timelines(passes)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Return 0, 1 if one of our pipelines failed, got another loss or grew, or 2 if nothing ran."""
+    """Return 0, 1 if one of our rows failed, differed, grew or regressed, or 2 if nothing ran."""
     try:
-        settings = _settings(arguments)
-        if arguments.json not in (None, "-"):
-            _check_writable(arguments.json, settings.data)
-        if arguments.kernel:
-            from . import kernel  # only these runs need torch in this process
-
-            result, render = kernel.measure(settings), kernel.render
-        elif arguments.reader:
-            from . import reader
-
-            result, render = reader.measure(settings, arguments.reader), reader.render
-        elif not (passes := launch.measure(settings)):  # under torchrun, rank 0 reports
+        _check_outputs(arguments)
+        if (measured := _measure(arguments)) is None:
             return 0
-        elif settings.soak:
-            from . import soak
-
-            result, render = soak.build(settings, passes), soak.render
-        else:
-            result, render = report.build(settings, passes), report.render
-        print(render(result), file=sys.stderr if arguments.json == "-" else sys.stdout)
-        text = json.dumps(result, indent=2, allow_nan=False)
+        result, text, timelines = measured
+        print(text, file=sys.stderr if arguments.json == "-" else sys.stdout)
+        as_json = json.dumps(result, indent=2, allow_nan=False)
         if arguments.json == "-":
-            print(text)
+            print(as_json)
         elif arguments.json is not None:
-            Path(arguments.json).write_text(text + "\n")
+            Path(arguments.json).write_text(as_json + "\n")
+        if arguments.report:
+            Path(arguments.report).write_text(page.render(result, timelines), "utf-8", "replace")
+        if arguments.trace:
+            Path(arguments.trace).write_text(json.dumps(trace.build(timelines)))
     except (BenchError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0 if result["ok"] else 1
+    has_regressed = any(row["regressions"] for row in result.get("comparison", ()))
+    return 0 if result["ok"] and not has_regressed else 1

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from embedline import pipelines
 
 from . import torchrec_adapter
 from .loops import PlainLoop
-from .settings import ACCELERATED, FSDP, IN_RAM, PIPELINES, Settings
+from .settings import IN_RAM, PIPELINES, Settings
 from .subjects import Subject
 
 
@@ -23,13 +23,17 @@ class Contender:
     pipeline: str = ""
     free_tensors: bool = True
     variant: str = ""
-    """How its model differs from the run's: "accelerated", "FSDP" or "in RAM"."""
+    """How its model differs from the run's: `Settings.variant`, or "in RAM"."""
     prefetch_batches: int = 1
+    micro_batches: int = 1
 
     @property
     def name(self) -> str:
         prefix = "torchrec." if self.source == "torchrec" else ""
-        notes = ", ".join(filter(None, [self.variant, "" if self.free_tensors else "no freeing"]))
+        parts = f"{self.micro_batches} micro-batches" * (self.micro_batches > 1)
+        notes = ", ".join(
+            filter(None, [self.variant, parts, "no freeing" * (not self.free_tensors)])
+        )
         return prefix + PIPELINES.get(self.pipeline, "plain loop") + (notes and f" ({notes})")
 
     @property
@@ -39,7 +43,7 @@ class Contender:
     @contextlib.contextmanager
     def running(self, subject: Subject, device: torch.device) -> Iterator[Any]:
         arguments = subject.model, subject.optimizer, device
-        options = {"start_batch": 0} if self.is_stale else {}
+        options: dict[str, Any] = {"start_batch": 0} if self.is_stale else {}
         if self.source == "plain":
             yield PlainLoop(*arguments)
         elif self.source == "torchrec":
@@ -47,6 +51,9 @@ class Contender:
         else:
             if self.pipeline == "prefetch":
                 options = {"prefetch_batches": self.prefetch_batches}
+            if self.micro_batches > 1:  # the output is then the whole batch's losses
+                options["micro_batches"] = self.micro_batches
+                options["custom_model_fwd"] = lambda batch: (subject.model(batch)[0],) * 2
             kind = getattr(pipelines, PIPELINES[self.pipeline])
             with kind(*arguments, **options, free_tensors=self.free_tensors) as pipeline:
                 yield pipeline
@@ -57,7 +64,7 @@ PLAIN = Contender("plain")
 
 def contenders(settings: Settings) -> list[Contender]:
     freeing = (True, False) if settings.compare_freeing else (True,)
-    variant = ACCELERATED if settings.accelerate else FSDP if settings.wrap else ""
+    variant = settings.variant
     workload, chosen = settings.workload, settings.pipelines
     # A SparseDist is what every ratio refers to: TorchRec's, or ours if there is a cache.
     with_baseline = [key for key in PIPELINES if key in chosen or key == "sparse-dist"]
@@ -66,6 +73,8 @@ def contenders(settings: Settings) -> list[Contender]:
         rows += [
             Contender("embedline", key, f, variant, settings.prefetch_batches) for f in freeing
         ]
+        if settings.micro_batches > 1 and key not in ("base", "semi-sync"):
+            rows.append(replace(rows[-len(freeing)], micro_batches=settings.micro_batches))
     size = 4 * workload.tables * workload.rows * workload.dim
     if (
         workload.placement == "disk"

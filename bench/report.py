@@ -2,18 +2,21 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from .settings import ACCELERATED, FSDP, IN_RAM, Settings
+from .settings import ACCELERATED, COMPILED, FSDP, IN_RAM, OWN_STACK, Settings
 
 FORMAT_VERSION = 1
 _OURS, _PEER, _PLAIN = "TrainPipelineSparseDist", "torchrec.TrainPipelineSparseDist", "plain loop"
 # Atomic adds make a GPU's sums vary from run to run. On a CPU the loss must be the same bits.
 _GPU_TOLERANCE = 1e-4
-_TOLERANCES = {ACCELERATED: 1e-3, FSDP: 1e-5}
+_TOLERANCES = {ACCELERATED: 1e-3, COMPILED: 1e-3, FSDP: 1e-5}
+_MICRO_TOLERANCE = 1e-5
+_IDENTITY = ("name", "source", "pipeline", "free_tensors", "variant", "micro_batches")
 
 
 def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
@@ -23,21 +26,32 @@ def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
     baseline = wanted if wanted in rounds and not _error(rounds[wanted]) else _PLAIN
     in_ram = rounds.get(f"{_OURS} ({IN_RAM})")
     tolerance = 0 if timed["environment"]["device"] == "cpu" else _GPU_TOLERANCE
+    peers = [
+        r["name"] for r in timed["runs"] if r["source"] == "torchrec" and not _error(r["rounds"])
+    ]
+    fastest = min(peers, key=lambda name: _middle(rounds[name])["total"], default=None)
     rows = []
     for run, memory in zip(timed["runs"], passes["memory"]["runs"], strict=True):
-        row = {key: run[key] for key in ("name", "source", "pipeline", "free_tensors", "variant")}
+        row = {key: run[key] for key in _IDENTITY}
         row["error"] = _error([*run["rounds"], *memory["rounds"]])
         if not row["error"]:
             # Our kernels round differently from fbgemm's, so they have a plain loop of their own.
             # FSDP sums in another order than DDP.
-            is_apart = run["variant"] in (ACCELERATED, FSDP)
+            is_apart = run["variant"] not in ("", IN_RAM)
             plain = f"{_PLAIN} ({run['variant']})" if is_apart else _PLAIN
             reference, allowed = rounds[plain][0]["losses"], tolerance
             if run["pipeline"] == "semi-sync":
                 reference = timed["stale_losses"][run["variant"]]
-            elif run["name"] == plain != _PLAIN:
+            elif run["micro_batches"] > 1:
+                allowed = max(tolerance, _MICRO_TOLERANCE)
+            elif run["name"] == plain != _PLAIN and OWN_STACK not in plain:  # it starts elsewhere
                 reference = rounds[_PLAIN][0]["losses"]
-                allowed = max(tolerance, _TOLERANCES[run["variant"]])
+                allowed = max(tolerance, *(_TOLERANCES[v] for v in run["variant"].split(", ")))
+            if fastest:
+                row["speed_against_fastest_peer"] = _ratios(run["rounds"], rounds[fastest])
+            if run["micro_batches"] > 1 and not _error(unsplit := _unsplit(run, timed["runs"])):
+                row["speed_against_unsplit"] = _ratios(run["rounds"], unsplit)
+            row.update(_where_time_went(settings, run["rounds"]))
             if in_ram and not _error(in_ram):
                 row["speed_against_ram"] = _ratios(run["rounds"], in_ram)
             row.update(_speed(settings, run["rounds"], rounds[baseline]))
@@ -60,12 +74,44 @@ def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
         "own_batches": timed["own_batches"],
         "loader_wait_ms": timed["loader_seconds"] * 1000,
         "baseline": baseline,
+        "fastest_peer": fastest,
         "results": rows,
     }
 
 
 def _error(rounds: list[dict[str, Any]]) -> str | None:
     return next((run["error"] for run in rounds if "error" in run), None)
+
+
+def _middle(rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    return sorted(rounds, key=lambda run: run["total"])[(len(rounds) - 1) // 2]
+
+
+def _unsplit(run: dict[str, Any], runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    same = ("source", "pipeline", "free_tensors", "variant")
+    return list(next(each for each in runs if all(each[key] == run[key] for key in same))["rounds"])
+
+
+def _where_time_went(settings: Settings, rounds: list[dict[str, Any]]) -> dict[str, Any]:
+    """Perfect overlap would leave only the longest of: our own work, each lane, and the link."""
+    middle = _middle(rounds)
+    if "stages" not in middle:
+        return {}
+    limits = {"link": middle["link_ms"]}
+    for stage in middle["stages"]:
+        needed = stage["busy_ms"] - stage["blocked_ms"] * (stage["lane"] == "main")
+        limits[stage["lane"]] = limits.get(stage["lane"], 0) + needed
+    limit = max(limits, key=lambda name: limits[name])
+    step = middle["total"] / settings.steps
+    overlap = {"step_ms": step, "perfect_ms": min(step, limits[limit]), "limit": limit}
+    return {"overlap": overlap, **{key: middle[key] for key in ("stages", "bottleneck", "advice")}}
+
+
+def timelines(passes: dict[str, Any]) -> dict[str, list[list[list[Any]]]]:
+    """Return, for each of our rows and each rank, the stages of its middle round."""
+    runs = [run for run in passes["time"]["runs"] if not _error(run["rounds"])]
+    found = {run["name"]: _middle(run["rounds"])["timeline"] for run in runs}
+    return {name: by_rank for name, by_rank in found.items() if by_rank[0]}
 
 
 def _ratios(rounds: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> list[float]:
@@ -116,11 +162,15 @@ def render(report: dict[str, Any]) -> str:
         " | ".join([*map(str.ljust, cells[:-1], widths), cells[-1]])  # the last needs no padding
         for cells in table
     ]
-    return "\n".join([*heading(report), "", *lines, "", *_notes(report)])
+    return "\n".join([*heading(report), "", *lines, "", *notes(report)])
 
 
 def mib(size: float) -> str:
     return f"{size / 2**20:.1f} MiB"
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return "{1:.2f}x ({0:.2f}-{2:.2f})".format(*ratios)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -177,44 +227,52 @@ def heading(report: dict[str, Any]) -> list[str]:
     ]
 
 
-def _notes(report: dict[str, Any]) -> list[str]:
+def notes(report: dict[str, Any]) -> list[str]:
     settings = report["settings"]
     rows = [row for row in report["results"] if not row["error"]]
     ours = [row for row in rows if row["source"] == "embedline" and row["free_tensors"]]
-    notes = [
+    lines = [
         f"Ratio: speed against {report['baseline']}; median (range) of {settings['rounds']} "
         f"rounds of {settings['steps']} steps.",
         "Memory: a step's peak above the built model, on the worst rank.",
         "Loss: checked against the plain loop; for SemiSync, with embeddings one step stale.",
     ]
     if lanes := {name: at for row in ours for name, at in row["lanes"].items()}:
-        notes.append("Lanes: " + ", ".join(f"{name}: {at}" for name, at in lanes.items()) + ".")
+        lines.append("Lanes: " + ", ".join(f"{name}: {at}" for name, at in lanes.items()) + ".")
+    exact = [row for row in ours if row["pipeline"] != "semi-sync"]
+    if exact and report["fastest_peer"]:
+        best = max(exact, key=lambda row: row["speed_against_fastest_peer"][1])
+        lines.append(
+            f"Our fastest exact row, {best['name']}, against their fastest, "
+            f"{report['fastest_peer']}: {spread(best['speed_against_fastest_peer'])}."
+        )
+    for row in ours:
+        if against := row.get("speed_against_unsplit"):
+            lines.append(f"{row['name']}, against the same unsplit: {spread(against)}.")
     if settings.get("wrap"):
         kept = {row["variant"] or "DDP": row["dense_bytes"] for row in rows}
         sizes = ", ".join(f"{name} {mib(size)}" for name, size in kept.items())
-        notes.append(f"Dense parameters, gradients and optimizer state on a rank: {sizes}.")
+        lines.append(f"Dense parameters, gradients and optimizer state on a rank: {sizes}.")
     if "torchrec" not in report["environment"]["packages"]:
-        notes.append("TorchRec is not installed, so its pipelines are left out.")
+        lines.append("TorchRec is not installed, so its pipelines are left out.")
     for row in ours:
         if cache := row["cache"]:
             hit_rate = cache["hits"] / max(1, cache["hits"] + cache["misses"])
             against = row.get("speed_against_ram")
-            notes.append(
+            lines.append(
                 f"Cache, {row['name']}: {hit_rate:.1%} hits, {mib(cache['bytes_read'])} read, "
                 f"{mib(cache['bytes_written'])} written"
-                + (
-                    "; {1:.2f}x ({0:.2f}-{2:.2f}) of all in RAM.".format(*against)
-                    if against
-                    else "."
-                )
+                + (f"; {spread(against)} of all in RAM." if against else ".")
             )
         for call in row["calls"]:
             if call["reason"] and call["mode"]:
-                notes.append(f"{row['name']} holds back {call['module']}: {call['reason']}.")
+                lines.append(f"{row['name']} holds back {call['module']}: {call['reason']}.")
         for other in rows:
-            is_twin = (other["pipeline"], other["variant"]) == (row["pipeline"], row["variant"])
+            is_twin = all(
+                other[key] == row[key] for key in ("pipeline", "variant", "micro_batches")
+            )
             if is_twin and not other["free_tensors"]:
                 freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]
                 change = f" ({freed / held - 1:+.1%})" if held >= 2**20 else ""
-                notes.append(f"Freeing, {row['name']}: {mib(held)} to {mib(freed)}{change}.")
-    return notes
+                lines.append(f"Freeing, {row['name']}: {mib(held)} to {mib(freed)}{change}.")
+    return lines

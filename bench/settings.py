@@ -13,9 +13,13 @@ PIPELINES = {
     "sparse-dist": "TrainPipelineSparseDist",
     "semi-sync": "TrainPipelineSemiSync",
     "prefetch": "PrefetchTrainPipelineSparseDist",
+    "lite": "TrainPipelineSparseDistLite",
+    "fused": "TrainPipelineFusedSparseDist",
 }
+USUAL_PIPELINES = tuple(PIPELINES)[:4]
 MODELS = ("torchrec-dlrm", "dlrm", "dcn")
 ACCELERATED, IN_RAM, FSDP = "accelerated", "in RAM", "FSDP"
+OWN_STACK, COMPILED = "our DLRM", "compiled"
 DENSE_FEATURES = 13
 TAIL = 4
 """Batches after the measured ones, so that a pipeline is still working ahead in the last."""
@@ -82,6 +86,18 @@ class Settings:
     seed: int
     soak: int | None = None
     wrap: str | None = None
+    own_stack: bool = False
+    compile: bool = False
+    micro_batches: int = 1
+
+    @property
+    def variant(self) -> str:
+        """How the model of our rows differs from that of TorchRec's."""
+        flags = {
+            ACCELERATED: self.accelerate, FSDP: self.wrap, OWN_STACK: self.own_stack,
+            COMPILED: self.compile,
+        }  # fmt: skip
+        return ", ".join(name for name, is_given in flags.items() if is_given)
 
     @property
     def batches(self) -> int:

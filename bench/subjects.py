@@ -26,7 +26,18 @@ from embedline.trainer.settings import UserError
 
 from . import table_files, torchrec_adapter
 from .click_log import read_click_log
-from .settings import ACCELERATED, FSDP, IN_RAM, MODELS, TAIL, BenchError, Settings, Setup
+from .settings import (
+    ACCELERATED,
+    COMPILED,
+    FSDP,
+    IN_RAM,
+    MODELS,
+    OWN_STACK,
+    TAIL,
+    BenchError,
+    Settings,
+    Setup,
+)
 
 # At higher rates, sums of 20 ids a bag diverge.
 _DENSE_LR, _TABLE_OPTIMIZER = 0.01, models.TableOptimizer("rowwise_adagrad", 0.002)
@@ -65,6 +76,7 @@ class Subjects:
         )
         rows = settings.batches * setup.batch_size * setup.world_size
         self.log = read_click_log(settings.data, rows) if settings.data else None
+        self._name = settings.model
         self._wrap: str | None = None
         self._premade: list[Any] = []
         self.uses_own_batches = False
@@ -72,10 +84,14 @@ class Subjects:
     @contextlib.contextmanager
     def build(self, variant: str) -> Iterator[Subject]:
         workload, self._in_ram = self._settings.workload, variant == IN_RAM
-        self._wrap = self._settings.wrap if variant == FSDP else None
+        self._wrap = self._settings.wrap if FSDP in variant else None
+        self._name = "dlrm" if OWN_STACK in variant else self._settings.model
         subject = self._make()
-        if variant == ACCELERATED:
+        if ACCELERATED in variant:
             models.accelerate(subject.model)
+        if COMPILED in variant:
+            torch.compiler.reset()  # or each rebuilt model would count towards the recompile limit
+            models.compile_dense(subject.model)
         for tables in subject.own_tables():
             tables.open()
         table_files.prepare(self._folder, workload.files)
@@ -135,7 +151,7 @@ class Subjects:
         )
 
     def _built_in(self, setup: Setup) -> nn.Module:
-        name, workload, tables = self._settings.model, self._settings.workload, list(setup.tables)
+        name, workload, tables = self._name, self._settings.workload, list(setup.tables)
         if name == "torchrec-dlrm":
             return torchrec_adapter.dlrm(tables, setup.dense_features, workload.top_mlp)
         if not self._in_ram:

@@ -30,6 +30,7 @@ from .contenders import PLAIN, Contender, contenders
 from .launch import under_torchrun
 from .loops import StaleLoop
 from .meters import Clock, Meter, PeakMemory, dense_bytes
+from .recording import Recorder
 from .settings import DENSE_FEATURES, TAIL, BenchError, Settings, Setup
 from .subjects import Subject, Subjects
 
@@ -140,7 +141,7 @@ class Pass:
             dist.barrier(self._control)
             try:
                 meter = make_meter(self._device)
-                mine = self._train(running or contender.running, subject, meter, steps)
+                mine = self._train(running or contender.running, subject, meter, steps, contender)
             except Exception as error:
                 if not may_fail:
                     raise
@@ -151,10 +152,12 @@ class Pass:
             return dict(failed[0])
         readings = [max(step) for step in zip(*(rank["readings"] for rank in ranks), strict=True)]
         total = max(sum(rank["readings"]) for rank in ranks)
-        losses = [rank["losses"] for rank in ranks]
-        return {**ranks[0], "readings": readings, "total": total, "losses": losses}
+        by_rank = {key: [rank.get(key) for rank in ranks] for key in ("losses", "timeline")}
+        return {**ranks[0], "readings": readings, "total": total, **by_rank}
 
-    def _train(self, running: Any, subject: Subject, meter: Meter, steps: int) -> dict[str, Any]:
+    def _train(
+        self, running: Any, subject: Subject, meter: Meter, steps: int, contender: Contender
+    ) -> dict[str, Any]:
         warmup, last = self._settings.workload.warmup, {}
 
         def note_loss(module: Any, arguments: Any, result: Any) -> None:
@@ -165,11 +168,20 @@ class Pass:
         subject.model.register_forward_hook(note_loss)
         batches = subject.feed(warmup + steps + TAIL, self._loader_seconds)
         with running(subject, self._device) as loop:
+            recorder = Recorder(loop, self._settings.workload.link_gbit)
             for step in range(warmup + steps + TAIL):
+                if step == warmup:
+                    recorder.start()
                 if warmup <= step <= warmup + steps:
                     meter.mark()
-                loop.progress(batches)
+                if step == warmup + steps:
+                    recorded = recorder.stop(steps)
+                if contender.micro_batches > 1:
+                    last["losses"] = loop.progress(batches).detach()
+                else:
+                    loop.progress(batches)
             result = {"readings": meter.readings(), "losses": last["losses"].sum().item()}
+            result.update(recorded)
             result["dense_bytes"] = dense_bytes(subject.model, subject.optimizer)
             if isinstance(loop, TrainPipeline):
                 explanation = loop.explain()

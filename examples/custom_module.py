@@ -92,6 +92,12 @@ class ShardedTable(nn.Module):
         anchor = self.weight.new_empty(0).requires_grad_()  # makes autograd call backward
         return Lookup.apply(anchor, self, ctx, rows)[ctx.order.argsort()]
 
+    # For `micro_batches`. This exchange goes by ids, not by rows, so it stays whole.
+    compute = compute_and_output_dist
+
+    def output_dist_part(self, ctx: Route, embeddings: torch.Tensor, take) -> torch.Tensor:
+        return take(embeddings)[0]
+
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         ctx = self.create_context()
         return self.compute_and_output_dist(ctx, self.input_dist(ctx, ids).wait().wait())

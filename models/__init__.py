@@ -1,6 +1,7 @@
 """Embedding tables and their kernels, DLRM and DCN-v2, and their sharding."""
 
 from .batch import Batch
+from .compiling import compile_dense
 from .embedding_tables import EmbeddingTables
 from .heads import Head, build_head, register_head
 from .held_updates import HeldUpdates
@@ -34,6 +35,7 @@ __all__ = [
     "accelerate",
     "always_wrap",
     "build_head",
+    "compile_dense",
     "make_optimizer",
     "register_head",
     "shard",

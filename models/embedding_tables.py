@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from embedline.pipelines.patches import never_compiled
+
 from .kernels.bags import Feature, Shape, pooled_bags
 from .keyed import KeyedEmbeddings
 from .storage.cache import CacheStats, RowCache
@@ -100,6 +102,7 @@ class EmbeddingTables(nn.Module, Owner):
     def _table_updates(self) -> TableUpdates:
         return TableUpdates([self])
 
+    @never_compiled
     def forward(self, features: Any) -> Any:
         ctx = self.create_context()
         return self.compute_and_output_dist(ctx, self.input_dist(ctx, features).wait().wait())
@@ -117,6 +120,12 @@ class EmbeddingTables(nn.Module, Owner):
 
     def compute_and_output_dist(self, ctx: CallState, dist_input: Any) -> Any:
         return self._pool(ctx, dist_input)
+
+    def compute(self, ctx: CallState, dist_input: Any) -> Any:
+        return self._pool(ctx, dist_input)
+
+    def output_dist_part(self, ctx: CallState, pooled: Any, take: Any) -> Any:
+        return KeyedEmbeddings(pooled.keys(), pooled.length_per_key(), take(pooled.values())[0])
 
     def _places(self, features: Any, names: list[str]) -> list[int]:
         """Return where each named feature is among the batch's keys."""

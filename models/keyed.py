@@ -84,3 +84,29 @@ class KeyedEmbeddings:
             raise KeyError(f"No table serves the feature {key!r}, only {self._keys}.")
         at = self._keys.index(key)
         return self._values.narrow(1, sum(self._widths[:at]), self._widths[at])
+
+
+class ReceivedEmbeddings(KeyedEmbeddings):
+    """A block of columns from each rank, joined only if someone asks for `values()`."""
+
+    def __init__(
+        self, keys: list[str], widths: list[int], flat: torch.Tensor, block_widths: list[int]
+    ) -> None:
+        self._keys, self._widths, self._flat = keys, widths, flat
+        self._block_widths = block_widths
+        self._joined: torch.Tensor | None = None
+
+    @property
+    def _values(self) -> torch.Tensor:  # type: ignore[override]
+        if self._joined is None:
+            rows = len(self._flat) // sum(self._block_widths)
+            # It must not depend on the mode in which it happens to be asked for first.
+            with torch.inference_mode(self._flat.is_inference()), torch.enable_grad():
+                blocks = self._flat.split([rows * width for width in self._block_widths])
+                shaped = zip(blocks, self._block_widths, strict=True)
+                self._joined = torch.cat([block.view(rows, width) for block, width in shaped], 1)
+            self._flat = self._joined
+        return self._joined
+
+    def _blocks(self) -> tuple[torch.Tensor, list[int] | None]:
+        return self._flat, self._block_widths if self._joined is None else None

@@ -1,7 +1,6 @@
 """DLRM (Naumov et al., 2019) and DCN-v2 (Wang et al., 2021)."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,8 +11,11 @@ from .batch import Batch
 from .embedding_tables import EmbeddingTables
 from .heads import Head, build_head
 from .heads.registry import HeadSpec
-from .kernels import interaction as kernels
+from .layers import MLP, CrossNetwork, DotInteraction, interact_in_place
 from .tables import Table, check_names
+
+# The names in pickles of whole models.
+_DotInteraction, _CrossNetwork = DotInteraction, CrossNetwork
 
 
 class Output(NamedTuple):
@@ -22,13 +24,6 @@ class Output(NamedTuple):
     loss: torch.Tensor
     logits: torch.Tensor
     labels: torch.Tensor
-
-
-def _mlp(widths: Sequence[int]) -> nn.Sequential:
-    if min(widths) < 1:
-        raise ValueError(f"Every layer needs a width of 1 or more, but the widths are {widths}.")
-    layers = ((nn.Linear(fan_in, fan_out), nn.ReLU()) for fan_in, fan_out in pairwise(widths))
-    return nn.Sequential(*(module for layer in layers for module in layer))
 
 
 def _resolve(embeddings: Sequence[Table] | nn.Module) -> tuple[nn.Module, dict[str, int]]:
@@ -41,43 +36,6 @@ def _resolve(embeddings: Sequence[Table] | nn.Module) -> tuple[nn.Module, dict[s
     return module, {feature: table.dim for table in tables for feature in table.features}
 
 
-class _DotInteraction(nn.Module):
-    """The dense vector, then the dot product of each pair of vectors."""
-
-    pairs: torch.Tensor
-
-    def __init__(self, vectors: int, dim: int) -> None:
-        super().__init__()
-        self.vectors, self.dim = vectors, dim
-        first, second = torch.triu_indices(vectors, vectors, offset=1)
-        self.register_buffer("pairs", first * vectors + second, persistent=False)
-        self.width = dim + len(first)
-
-    def forward(self, joined: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
-            if kernels.can_fuse(joined):
-                return kernels.Fused.apply(joined, self.vectors, self.dim)
-        return kernels.plain(joined, self.pairs, self.vectors, self.dim)
-
-
-class _CrossNetwork(nn.Module):
-    """Layers of x <- x0 * (U V x + b) + x."""
-
-    def __init__(self, width: int, layers: int, rank: int) -> None:
-        super().__init__()
-        self.width = width
-        self.layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
-            for _ in range(layers)
-        )
-
-    def forward(self, joined: torch.Tensor) -> torch.Tensor:
-        crossed = joined
-        for layer in self.layers:
-            crossed = torch.addcmul(crossed, joined, layer(crossed))
-        return crossed
-
-
 class _ClickModel(nn.Module):
     """Bottom MLP and embeddings, an interaction, a top MLP, and a head."""
 
@@ -86,26 +44,29 @@ class _ClickModel(nn.Module):
         embeddings: nn.Module,
         features: Iterable[str],
         bottom_widths: Sequence[int],
-        interaction: _DotInteraction | _CrossNetwork,
+        interaction: DotInteraction | CrossNetwork,
         top_mlp: Sequence[int],
         head: HeadSpec,
     ) -> None:
         super().__init__()
         self.features = list(features)
         self.embeddings = embeddings
-        self.bottom = _mlp(bottom_widths)
+        self.bottom = MLP.of(bottom_widths)
         self.interaction = interaction
         top_widths = [interaction.width, *top_mlp]
-        self.top = _mlp(top_widths)
+        self.top = MLP.of(top_widths)
         self.head = build_head(head, top_widths[-1])
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         # Called first, so that the exchange of embeddings runs beside the bottom MLP.
         pooled = self.embeddings(batch.sparse_features)
         dense = self.bottom(batch.dense_features)
-        by_feature = pooled.to_dict()  # sharding changes the order of the columns
-        joined = torch.cat([dense, *(by_feature[name] for name in self.features)], dim=1)
-        logits = self.head(self.top(self.interaction(joined))).squeeze(1)
+        crossed = interact_in_place(self.interaction, dense, pooled, self.features)
+        if crossed is None:
+            by_feature = pooled.to_dict()  # sharding changes the order of the columns
+            joined = torch.cat([dense, *(by_feature[name] for name in self.features)], dim=1)
+            crossed = self.interaction(joined)
+        logits = self.head(self.top(crossed)).squeeze(1)
         loss = self._loss(logits, batch.labels)
         return loss, Output(loss.detach(), logits.detach(), batch.labels)
 
@@ -140,7 +101,7 @@ class DLRM(_ClickModel):
                 "Make them equal, or use DCNv2."
             )
         bottom = [dense_features, *bottom_mlp, widths[0]]
-        interaction = _DotInteraction(len(widths) + 1, widths[0])
+        interaction = DotInteraction(len(widths) + 1, widths[0])
         super().__init__(module, features, bottom, interaction, top_mlp, head)
 
 
@@ -163,5 +124,5 @@ class DCNv2(_ClickModel):
         if min(cross_layers, cross_rank) < 1:
             raise ValueError("cross_layers and cross_rank must be 1 or more.")
         bottom = [dense_features, *bottom_mlp, max(widths)]
-        interaction = _CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
+        interaction = CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
         super().__init__(module, features, bottom, interaction, top_mlp, head)

@@ -36,6 +36,10 @@ class TrainPipelineContext:
     losses: Any = None
     output: Any = None
 
+    pooled: dict[CallKey, Any] = field(default_factory=dict, init=False)
+    """With `micro_batches`: each call's lookup for the whole batch, before its exchange."""
+    pooled_grads: dict[Any, Any] = field(default_factory=dict, init=False)
+
     is_padding: bool = field(default=False, init=False)
     """This rank has run out, and runs another's batch with no weight so that the others can."""
     _position: Any = field(default=None, init=False)
@@ -44,6 +48,31 @@ class TrainPipelineContext:
     _is_next: bool = field(default=False, init=False)
     """Whether the stage being bound is for the batch of the present step."""
 
+    _parts: list["TrainPipelineContext"] = field(default_factory=list, init=False)
+    """The micro-batches. A schedule calls their fields "0.batch", "1.batch" and so on."""
+    _is_split: bool = field(default=False, init=False)
+    _rows: int = field(default=0, init=False)
+    _place: tuple[int, int] = field(default=(0, 1), init=False)
+    """Which micro-batch of how many this is."""
+    _needs_whole: bool = field(default=False, init=False)
+    """This micro-batch's forward made a call that was not looked up, so the batch runs unsplit."""
+
+    def _new_part(self, at: int, parts: int, batch: Any, rows: int) -> "TrainPipelineContext":
+        part = TrainPipelineContext(self.index, batch=batch)
+        part._place, part._rows, part.is_padding = (at, parts), rows, self.is_padding
+        return part
+
+    def _locate(self, name: str) -> "tuple[TrainPipelineContext | None, str]":
+        at, _, own = name.rpartition(".")
+        if not at:
+            return self, own
+        return self._parts[int(at)] if int(at) < len(self._parts) else None, own
+
+    def _read(self, name: str) -> Any:
+        return getattr(*self._locate(name), None)
+
     def _release(self, name: str) -> None:
-        is_table = self.__dataclass_fields__[name].default is not None
-        setattr(self, name, {} if is_table else None)
+        owner, name = self._locate(name)
+        if owner is not None:
+            is_table = self.__dataclass_fields__[name].default is not None
+            setattr(owner, name, {} if is_table else None)

@@ -82,13 +82,15 @@ class Replicas:
     def _rearranged(self) -> list[Any]:
         return [ddp for ddp in self._all if ddp.process_group.size() > 2]
 
-    def round_forward(self, averages: bool) -> contextlib.ExitStack:
-        """Return the scope of a training forward. If not `averages`, a later backward will."""
-        scope = contextlib.ExitStack()
+    def begin_batch(self) -> None:
         self._since_alignment += 1
         if self._since_alignment == _SETTLED:
             for ddp in self._rearranged():
                 ddp.reducer._reset_state()  # back to the order of backward, which overlaps better
+
+    def round_forward(self, averages: bool) -> contextlib.ExitStack:
+        """Return the scope of a training forward. If not `averages`, a later backward will."""
+        scope = contextlib.ExitStack()
         for ddp in () if averages or self._since_alignment == 1 else self._all:
             # A static graph is learned from a first backward that communicates.
             if not ddp.static_graph or ddp._static_graph_delay_allreduce_enqueued:

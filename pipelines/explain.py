@@ -7,7 +7,7 @@ from torch import nn
 
 from .plan import Call, Plan
 from .runtime import Runtime
-from .schedule import EMBEDDINGS, LOADER, MAIN, PREFETCH
+from .schedule import EMBEDDINGS, EXCHANGE, LOADER, MAIN, PREFETCH
 from .sites import find_sites
 
 
@@ -75,6 +75,8 @@ def explain(
     lanes = (
         {name: _place(name, runtime) for name in runtime.lanes if name != MAIN} if runtime else {}
     )
+    if EXCHANGE in lanes and plans[True].why_whole:
+        lanes[EXCHANGE] = f"unused (no batch is split: {plans[True].why_whole})"
     return Explanation(calls, lanes)
 
 
@@ -103,4 +105,4 @@ def _place(name: str, runtime: Runtime) -> str:
     why = runtime.why_no_threads
     if name == LOADER:
         why = "the loader communicates" if runtime.options.loader_thread else "loader_thread=False"
-    return f"inline ({why})"
+    return f"inline ({why or 'there is nothing to hide'})"

@@ -34,7 +34,7 @@ class Flight:
     def finish(self, stage: Stage) -> None:
         """Release the fields that no other stage needs. Any lane may call this."""
         if self._held is not None:
-            values = (getattr(self.context, name) for name in stage.writes)
+            values = (self.context._read(name) for name in stage.writes)
             self._held.extend(copy.copy(v) if type(v) is dict else v for v in values)
         self._done.add(stage)
         for name in (*stage.reads, *stage.writes):

@@ -12,7 +12,7 @@ from .context import CallKey, TrainPipelineContext
 from .inputs import Arguments, Contents
 from .lanes import on_worker_thread
 from .modes import Modes
-from .patches import Intercept, MethodPatch
+from .patches import Intercept, MethodPatch, never_compiled
 from .plan import Call
 from .protocol import PipelineError
 from .schedule import EMBEDDINGS, PREFETCH
@@ -82,6 +82,7 @@ class PipelinedForward(MethodPatch):
         self._site = site
         self._runtime = runtime
 
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         current, site, arguments = self._runtime.forward_pass, self._site, (args, kwargs)
         if on_worker_thread():
@@ -102,6 +103,8 @@ class PipelinedForward(MethodPatch):
         current.occurrences[site.name] += 1
         is_known = key in step.plan.calls
         was_sent = is_known and self._was_sent(step, context, key, arguments)
+        if context._place[1] > 1:
+            return self._for_part(step, context, key, arguments, was_sent)
         if was_sent and self._is_usable(step, context, key):
             return self._hand_over(step, context, key)
         for table in (context.module_contexts, context.dist_inputs, context.embeddings):
@@ -110,6 +113,27 @@ class PipelinedForward(MethodPatch):
         if not is_known:
             return self._watch(current, key, arguments)
         with self._runtime.exclusive(site):
+            return self._run_eagerly(step, arguments)
+
+    def _for_part(
+        self,
+        step: Step,
+        part: TrainPipelineContext,
+        key: CallKey,
+        arguments: Arguments,
+        was_sent: bool,
+    ) -> Any:
+        if was_sent:
+            finished = part.embeddings.pop(key)
+            return results.restore_awaitables(results.cut_graph(finished, part, key))
+        if part._place[0] or self._site.lookup_has_effects():
+            raise PipelineError(
+                f"In batch {part.index}, micro-batch {part._place[0] + 1} calls {key[0]} with ids "
+                "that were not looked up for the batch. Let forward make the same calls for any "
+                "rows, or leave out micro_batches. No weight was changed."
+            )
+        part._needs_whole = True  # no backward has run, so this forward can still be thrown away
+        with self._runtime.exclusive(self._site):
             return self._run_eagerly(step, arguments)
 
     def _watch(self, current: ForwardPass, key: CallKey, arguments: Arguments) -> Any:
@@ -214,6 +238,7 @@ class EmbeddingPipelinedForward(PipelinedForward):
 class PrefetchPipelinedForward(PipelinedForward):
     """Starts from ids whose rows are already in the module's cache."""
 
+    @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = super().__call__(*args, **kwargs)
         if self._runtime.forward_pass is None or not self._site.prefetch_must_wait:

@@ -9,7 +9,7 @@ from .feeds import Feed, Feeds, Flight
 from .lanes import Job, Ticket
 from .protocol import PipelineError
 from .runtime import Runtime
-from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, Row
+from .schedule import COMMUNICATING, LOADER, MAIN, Row
 from .stats import Meters
 from .step import Step
 from .tally import Tally
@@ -63,6 +63,9 @@ class Interpreter:
         except BaseException as error:
             # A batch that failed is over, as in a plain loop. One that was only awaited is not.
             is_over = isinstance(error, Exception) or self._forward.stage in head.tickets
+            if head.context._is_split:
+                is_over = True
+                step.updater.abandon_parts(runtime)
             if is_over and feed is self.feeds.current:
                 feed.pop()
                 self.feeds.note_progress(feed)
@@ -140,8 +143,8 @@ class Interpreter:
         if row.after_main:
             lane.follow_caller()
         if runtime.peers and runtime.peers.take_part(step.training):
-            runtime.peers.jobs += row.lane in (LOADER, IDS, EMBEDDINGS)
-            if row.lane in (IDS, EMBEDDINGS):
+            runtime.peers.jobs += row.lane in (LOADER, *COMMUNICATING)
+            if row.lane in COMMUNICATING:
                 job = runtime.failing_together(job)
         flight.tickets[stage] = ticket
         lane.submit(self._guard(job, row, flight, needs, after), ticket)
@@ -176,8 +179,8 @@ class Interpreter:
                     return
                 for name in row.stage.reads:
                     if streams and writers[name].lane != row.lane:
-                        streams.keep_alive(getattr(flight.context, name))
-                meter.run(job, flight.context)
+                        streams.keep_alive(flight.context._read(name))
+                meter.run(job, flight.context, row.stage.writes)
             finally:
                 flight.finish(row.stage)
 

@@ -109,9 +109,9 @@ def follow(root: Any, path: Path) -> Any:
     return node
 
 
-def describe(path: Path) -> str:
+def describe(path: Path, root: str = "batch") -> str:
     steps = (f".{s.name}" if isinstance(s, Attribute) else f"[{s!r}]" for s in path)
-    return "batch" + "".join(steps)
+    return root + "".join(steps)
 
 
 def transform(root: Any, select: Callable[[Any], bool], change: Callable[[Any], Any]) -> Any:
@@ -135,12 +135,12 @@ def _transform(
         for step, child in children(node) or ():
             if (new := _transform(child, select, change, seen)) is not child:
                 changed[step] = new
-        result = _with_children(node, changed) if changed else node
+        result = with_children(node, changed) if changed else node
     seen[id(node)] = (node, result)
     return result
 
 
-def _with_children(node: Any, changed: dict[Any, Any]) -> Any:
+def with_children(node: Any, changed: dict[Any, Any]) -> Any:
     if isinstance(node, tuple):
         items = [changed.get(position, item) for position, item in enumerate(node)]
         return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)

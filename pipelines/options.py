@@ -23,6 +23,9 @@ class LoopOptions(TypedDict, total=False):
     transform: Callable[[Any], Any] | None
     inputs: Mapping[str, InputOf | Sequence[InputOf | None]] | None
     accumulate: int
+    micro_batches: int
+    split_batch: Callable[[Any, int, int], Any] | None
+    join_outputs: Callable[[list[Any]], Any] | None
     loss_reduction: Literal["mean", "sum"] | None
     count_rows: Callable[[Any], int] | None
     autocast: torch.dtype | None
@@ -51,6 +54,9 @@ class Options:
     transform: Callable[[Any], Any] | None = None
     inputs: Mapping[str, Sequence[InputOf | None]] = field(default_factory=dict)
     accumulate: int = 1
+    micro_batches: int = 1
+    split_batch: Callable[[Any, int, int], Any] | None = None
+    join_outputs: Callable[[list[Any]], Any] | None = None
     loss_reduction: str | None = None
     count_rows: Callable[[Any], int] | None = None
     autocast: torch.dtype | None = None
@@ -98,6 +104,9 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a dict from a module's name to a function of the batch, or to a list with one a call",
     ),
     "accumulate": (lambda v: _is_count(v) and v > 0, "a whole number, 1 or more"),
+    "micro_batches": (lambda v: _is_count(v) and 0 < v <= 256, "a whole number from 1 to 256"),
+    "split_batch": (callable, "a function from (batch, start, stop) to those rows"),
+    "join_outputs": (callable, "a function from a list of outputs to one"),
     "loss_reduction": (lambda v: v in ("mean", "sum"), "'mean' or 'sum'"),
     "count_rows": (callable, "a function from a batch to its number of rows"),
     "autocast": (

@@ -93,6 +93,7 @@ class TrainPipeline(Generic[In, Out]):
         self._is_broken = False
         """No `reset()` lifts the refusal."""
         self._closed = False
+        self._saves = 0
 
     def progress(self, dataloader_iter: Iterator[In]) -> Out:
         """Run the iterator's next batch and return the model's output.
@@ -251,7 +252,7 @@ class TrainPipeline(Generic[In, Out]):
 
     def stats(self, *, reset: bool = False) -> Stats:
         """Say where this rank's time and memory have gone, since the start or the last `reset`."""
-        found = self._meters.reading()
+        found = self._meters.reading(bool(self._runtime and self._runtime.peers))
         if reset:
             self._meters.reset()
         return found
@@ -359,7 +360,14 @@ class TrainPipeline(Generic[In, Out]):
         self._optimizer.step()
 
     def _start_afresh(self) -> None:
-        """Drop what a run that resumes from here could not have."""
+        """A resumed run's first step is unsplit, on the saved weights. So this one's must be."""
+        runtime = self._runtime if self._interpreter else None
+        if not (runtime and (runtime.looked_up_ahead or self._options.micro_batches > 1)):
+            return
+        self._saves += 1
+        if runtime.failures and (absent := runtime.failures.meet(f"state_dict {self._saves}")):
+            raise PipelineError(f"Every rank must call state_dict(), but rank {absent[0]} did not.")
+        self._plans[True] = Plan(self._plans[True].fallbacks)
 
     def _stashed(self) -> Any:
         return None

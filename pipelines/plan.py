@@ -20,6 +20,7 @@ class Call:
     """None if the call cannot be pipelined."""
     why_ids_stay: str
     why_lookup_stays: str
+    why_batch_stays_whole: str
     modes: Modes
     """The grad and autocast modes at the call, which a lookup ahead must have too."""
 
@@ -40,6 +41,8 @@ class Plan:
         """Whether a forward has run, so that there can be anything to send ahead."""
         self.newcomers: set[CallKey] = set()
         """Calls that came in a later forward, and are watched when they come again."""
+        self.why_whole = ""
+        """Why `micro_batches` has no effect."""
         self.fallbacks: Counter[CallKey] = fallbacks or Counter()
 
     def pipelined(self) -> list[Call]:

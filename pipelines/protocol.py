@@ -20,6 +20,9 @@ class ShardedModule(Protocol):
     - `prefetch(dist_input, forward_stream, ctx)` brings a batch's rows into a cache.
     - `concurrent_prefetch = True` says that `prefetch` may run for several batches ahead, on its
       own thread, beside lookups and updates.
+    - `compute(ctx, dist_input)` is the lookup alone, and `output_dist_part(ctx, computed, take)`
+      the rest of `compute_and_output_dist` for one micro-batch. `take(tensor, rows_by_rank)`
+      returns that micro-batch's rows, and how many are each rank's.
     - `input_dist_group` and `output_dist_group` hold the process group on which each half
       communicates, or None if it does not. A module that has both, and reads them for every
       collective, can run on worker threads with several CPU ranks.

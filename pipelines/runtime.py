@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from . import guards, inputs, loading, ranks, streams
+from . import guards, inputs, loading, parts, ranks, streams
 from . import torchrec_adapter as torchrec
 from .failures import Failures, is_broken_link
 from .forwards import ForwardPass, PipelinedForward, logger
@@ -19,7 +19,17 @@ from .options import Options
 from .patches import MethodPatch
 from .peers import Peers, groups_of
 from .protocol import PipelineError
-from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, SPARSE_LANES, Schedule
+from .schedule import (
+    COMMUNICATING,
+    EMBEDDINGS,
+    EXCHANGE,
+    IDS,
+    LOADER,
+    MAIN,
+    PREFETCH,
+    SPARSE_LANES,
+    Schedule,
+)
 from .sites import Site, find_sites
 from .source import Source
 from .watchdog import Watchdog
@@ -79,6 +89,11 @@ class Runtime:
         if always or in_training:
             self.peers = Peers(always, in_training, options.device, options.timeout)
             schedule = schedule.then(loading.agree)
+        if options.micro_batches > 1:
+            schedule = parts.in_parts(schedule, options.micro_batches)
+        self._group = next((site.group for site in self.sites.values() if site.group), None)
+        if not self._group and EXCHANGE in threaded:
+            threaded.remove(EXCHANGE)
         self.schedule = schedule.on_threads([name for name in threaded if name == IDS])
         self.batches_in_flight = max(
             schedule.writers["batch"].offset + (EMBEDDINGS in schedule.lanes),
@@ -94,10 +109,9 @@ class Runtime:
             )
             for name in schedule.lanes
         }
-        self._group = next((site.group for site in self.sites.values() if site.group), None)
         self.groups: dict[str, dist.ProcessGroup] = {
             name: ranks.new_lane_group(self._group)
-            for name in (IDS, EMBEDDINGS)
+            for name in COMMUNICATING
             if self._group and name in threaded and name in self.lanes
         }
         if self.peers:

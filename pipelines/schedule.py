@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from .step import Step
 
 MAIN, LOADER, IDS, PREFETCH, EMBEDDINGS = "main", "loader", "ids", "prefetch", "embeddings"
-SPARSE_LANES = (IDS, PREFETCH, EMBEDDINGS)
+EXCHANGE = "exchange"
+SPARSE_LANES = (IDS, PREFETCH, EMBEDDINGS, EXCHANGE)
+COMMUNICATING = (IDS, EMBEDDINGS, EXCHANGE)
 
 Bind = Callable[["Step", TrainPipelineContext], Job | None]
 
@@ -89,7 +91,7 @@ class Schedule:
             if row.offset < 0 or (row.lane == MAIN and row.offset):
                 raise ValueError(f"{name} cannot run at offset {row.offset} on {row.lane}.")
             for field in (*row.stage.reads, *row.stage.writes):
-                if field not in TrainPipelineContext.__dataclass_fields__:
+                if field.rpartition(".")[2] not in TrainPipelineContext.__dataclass_fields__:
                     raise ValueError(f"{name} uses {field}, which is no field of the context.")
             for other, offset in row.after:
                 if other not in moment or moment[other] >= (-offset, at):

@@ -91,6 +91,29 @@ class Site:
                 return f"its parameter {name} is updated by the optimizer's step, not in backward"
         return torchrec.why_lookup_cannot_go_ahead(self.module) if self._is_torchrec else ""
 
+    def lookup_has_effects(self) -> bool:
+        return self._is_torchrec and bool(torchrec.why_lookup_cannot_go_ahead(self.module))
+
+    def why_batch_stays_whole(self, replicated: Iterable[torch.Tensor]) -> str:
+        """Say why the module cannot hand out one lookup in micro-batches."""
+        if self._is_torchrec:
+            return torchrec.why_not_in_parts(self.module)
+        if not all(hasattr(self.module, name) for name in ("compute", "output_dist_part")):
+            return "it has no compute and output_dist_part"
+        if set(map(id, replicated)) & set(map(id, self.module.parameters())):
+            return "DDP averages a parameter of it, and expects that in the dense backward"
+        return ""
+
+    def look_up_for_parts(self, ctx: Any, dist_input: Any) -> Any:
+        if self._is_torchrec:
+            return torchrec.look_up_for_parts(self.module, ctx, dist_input)
+        return self.module.compute(ctx, dist_input)
+
+    def send_part(self, ctx: Any, pooled: Any, take: Any) -> Any:
+        if self._is_torchrec:
+            return torchrec.send_part(self.module, ctx, pooled, take)
+        return self.module.output_dist_part(ctx, pooled, take)
+
 
 def is_fused(parameter: torch.Tensor) -> bool:
     """Whether backward itself updates the parameter."""

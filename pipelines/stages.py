@@ -136,20 +136,21 @@ def zero_grad(step: Step, context: TrainPipelineContext) -> Job | None:
     return step.optimizer.zero_grad if is_due and step.optimizer else None
 
 
+def run_forward(step: Step, context: TrainPipelineContext) -> None:
+    with step.updater.round_forward(step.training, context), ForwardPass(step, context):
+        result = step.forward(context.batch)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
+        raise PipelineError(
+            f"The model returned a {type(result).__name__}{size}, not (losses, output). "
+            "Return that pair from forward, or from a function passed as custom_model_fwd."
+        )
+    context.losses, context.output = result
+
+
 @stage(reads=("batch",), writes=("losses", "output"))
 def forward(step: Step, context: TrainPipelineContext) -> Job:
-    def job() -> None:
-        with step.updater.round_forward(step.training, context.batch), ForwardPass(step, context):
-            result = step.forward(context.batch)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            size = f" of {len(result)}" if isinstance(result, tuple | list) else ""
-            raise PipelineError(
-                f"The model returned a {type(result).__name__}{size}, not (losses, output). "
-                "Return that pair from forward, or from a function passed as custom_model_fwd."
-            )
-        context.losses, context.output = result
-
-    return job
+    return lambda: run_forward(step, context)
 
 
 forward_from_ids = replace(forward, reads=("batch", "sent", "module_contexts", "dist_inputs"))
@@ -161,38 +162,39 @@ forward_from_embeddings = replace(
 )
 
 
+def run_backward(step: Step, context: TrainPipelineContext, rows_of_whole: int = 0) -> None:
+    if not isinstance(context.losses, torch.Tensor):
+        raise PipelineError(
+            f"The model's losses are a {type(context.losses).__name__}. Return a tensor (stack "
+            "several losses into one), or call model.eval() if this is an evaluation."
+        )
+    if step.first:  # this backward updates the tables itself, after the next batch's lookup
+        step.runtime.join(EMBEDDINGS)
+    # torch tells the garbage collector that a tensor alone owns its node until `sum` takes a
+    # share, which it does without the GIL. A collection on a lane in that moment would clear
+    # the node's weak references, and DDP's first step has one there.
+    node = context.losses.grad_fn
+    step.runtime.in_backward = True
+    try:
+        step.updater.backward(step.runtime, context, rows_of_whole)
+    finally:
+        step.runtime.in_backward = False
+    del node
+
+
 @stage(reads=("losses",), writes=("embedding_grads",))
 def backward(step: Step, context: TrainPipelineContext) -> Job | None:
-    def job() -> None:
-        if not isinstance(context.losses, torch.Tensor):
-            raise PipelineError(
-                f"The model's losses are a {type(context.losses).__name__}. Return a tensor (stack "
-                "several losses into one), or call model.eval() if this is an evaluation."
-            )
-        if step.first:  # this backward updates the tables itself, after the next batch's lookup
-            step.runtime.join(EMBEDDINGS)
-        # torch tells the garbage collector that a tensor alone owns its node until `sum` takes a
-        # share, which it does without the GIL. A collection on a lane in that moment would clear
-        # the node's weak references, and DDP's first step has one there.
-        node = context.losses.grad_fn
-        step.runtime.in_backward = True
-        try:
-            step.updater.backward(step.runtime, context)
-        finally:
-            step.runtime.in_backward = False
-        del node
-
-    return job if step.training else None
+    return (lambda: run_backward(step, context)) if step.training else None
 
 
-@stage(reads=("embedding_edges", "embedding_grads"))
-def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
+def below_the_cut(step: Step, context: TrainPipelineContext, lane: str) -> Job | None:
+    """Return the job that takes backward on from the embeddings."""
     # An embedding that the loss does not use has no gradient, and no update, as in a plain loop.
     grads, modes = context.embedding_grads, step.modes
     slots = [slot for slot in context.embedding_edges if slot in grads]
     sites = [step.runtime.sites[name] for (name, _), _ in slots]
-    lane_group = step.runtime.groups.get(EMBEDDINGS)
-    is_scheduled = slots and step.runtime.options.scheduler
+    lane_group = step.runtime.groups.get(lane)
+    is_scheduled = slots and step.runtime.options.scheduler and lane == EMBEDDINGS
     rate = step.updater.tables.at_present_rate(sites) if is_scheduled else contextlib.nullcontext()
 
     def job() -> None:
@@ -201,6 +203,11 @@ def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
             torch.autograd.backward(edges, [grads.pop(slot) for slot in slots])
 
     return job if slots else None
+
+
+@stage(reads=("embedding_edges", "embedding_grads"))
+def embedding_backward(step: Step, context: TrainPipelineContext) -> Job | None:
+    return below_the_cut(step, context, EMBEDDINGS)
 
 
 @stage()

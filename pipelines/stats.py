@@ -4,27 +4,31 @@ import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from . import nests
 from .context import TrainPipelineContext
-from .schedule import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH, Row
+from .schedule import EMBEDDINGS, EXCHANGE, IDS, LOADER, MAIN, PREFETCH, Row
 
 _WEIGH_EVERY = 64
 _WORTH_SAYING = 0.1
-"""The share of the time that the caller must wait before a lane counts as the bottleneck."""
+"""The share of the time that the caller must wait before that counts as the bottleneck."""
 _ADVICE = {
     LOADER: "Give the loader more workers, or do less in it and in transform=.",
     "agree": "Another rank's loader is slower than this one's. See its stats().",
     IDS: "Send fewer ids, shard table-wise, or use a pipeline that sends them ahead (SparseDist).",
     PREFETCH: "Raise cache_bytes or prefetch_batches.",
     EMBEDDINGS: "Call accelerate(model), use a smaller dim, or spread the tables over more ranks.",
-    "forward": "Nothing waits for a lane. Call accelerate(model), or make the dense part cheaper. "
-    "If it waits for embeddings from other ranks, SemiSync hides that.",
+    EXCHANGE: "The link is full. Use a smaller dim, or SemiSync, which also hides the last part.",
+    "forward": "Nothing waits for a lane. Call accelerate(model), or make the dense part cheaper.",
     "optimizer": "Nothing waits for a lane. Try accumulate=, a fused optimizer, or Fused.",
 }
+_BLOCKED = (
+    "It waits for other ranks, or for a core. Pass micro_batches=4 to hide the exchange exactly, "
+    "or use SemiSync; if one rank is slow, see its stats()."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class StageStats:
     """For the stages whose results it needs."""
     held_bytes: int
     """The most that its results for one batch have taken, in two of 64 batches."""
+    blocked_seconds: float
+    """Of the busy time, what its thread spent off the processor, as in a collective."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +59,12 @@ class Stats:
     def __str__(self) -> str:
         if not self.bottleneck:
             return "No batch has run."
-        lines = [f"{'stage':20}{'lane':12}{'busy ms':>10}{'waiting ms':>12}{'MiB':>9}"]
+        lines = [
+            f"{'stage':20}{'lane':12}{'busy ms':>10}{'blocked':>9}{'waiting ms':>12}{'MiB':>9}"
+        ]
         lines += [
             f"{s.name:20}{s.lane:12}{1000 * s.busy_seconds / s.runs:10.2f}"
+            f"{s.blocked_seconds / (s.busy_seconds or 1):9.0%}"
             f"{1000 * s.waiting_seconds / s.runs:12.2f}{s.held_bytes / 2**20:9.2f}"
             for s in self.stages
         ]
@@ -68,31 +77,47 @@ class Stats:
         )
 
 
+class Span(NamedTuple):
+    """One run of a stage, in `time.perf_counter`'s seconds."""
+
+    stage: str
+    lane: str
+    batch: int
+    start: float
+    end: float
+
+
 class Meter:
     """One stage's sums. Only its lane writes them."""
 
-    def __init__(self, row: Row) -> None:
-        self._row, self._label = row, f"embedline.{row.stage.name}"
+    def __init__(self, row: Row, timeline: list[Span] | None) -> None:
+        self._row, self._label, self._timeline = row, f"embedline.{row.stage.name}", timeline
         self.runs = self.held = 0
-        self.busy = self.waiting = 0.0
+        self.busy = self.waiting = self._computing = 0.0
 
-    def run(self, job: Any, context: TrainPipelineContext) -> None:
+    def run(self, job: Any, context: TrainPipelineContext, writes: tuple[str, ...]) -> None:
         # This flag, unlike the profiler's state, is the same on every thread.
         is_profiled = torch.autograd.profiler._is_profiler_enabled
-        start = time.perf_counter()
+        start, computed = time.perf_counter(), time.thread_time()
         try:
             with torch.profiler.record_function(self._label) if is_profiled else _NO_LABEL:
                 job()
         finally:
-            self.busy += time.perf_counter() - start
+            self._computing += time.thread_time() - computed
+            end = time.perf_counter()
+            self.busy += end - start
             self.runs += 1
+        if self._timeline is not None:
+            row = self._row
+            self._timeline.append(Span(row.stage.name, row.lane, context.index, start, end))
         if self.runs % _WEIGH_EVERY in (2, 3):  # the first runs unpipelined
-            results = [getattr(context, name) for name in self._row.stage.writes]
-            self.held = max(self.held, _bytes_of(results))
+            self.held = max(self.held, _bytes_of([context._read(name) for name in writes]))
 
     def reading(self) -> StageStats:
-        row = self._row
-        return StageStats(row.stage.name, row.lane, self.runs, self.busy, self.waiting, self.held)
+        name, lane, blocked = self._row.stage.name, self._row.lane, self.busy - self._computing
+        return StageStats(
+            name, lane, self.runs, self.busy, self.waiting, self.held, max(0, blocked)
+        )
 
 
 _NO_LABEL = contextlib.nullcontext()
@@ -108,13 +133,14 @@ class Meters:
     def __init__(self) -> None:
         self._by_stage: dict[str, Meter] = {}
         self._seconds = 0.0
+        self.timeline: list[Span] | None = None
 
-    def reset(self) -> None:
-        self._by_stage, self._seconds = {}, 0.0
+    def reset(self, timeline: list[Span] | None = None) -> None:
+        self._by_stage, self._seconds, self.timeline = {}, 0.0, timeline
 
     def of(self, row: Row) -> Meter:
         if row.stage.name not in self._by_stage:
-            self._by_stage[row.stage.name] = Meter(row)
+            self._by_stage[row.stage.name] = Meter(row, self.timeline)
         return self._by_stage[row.stage.name]
 
     @contextlib.contextmanager
@@ -125,7 +151,7 @@ class Meters:
         finally:
             self._seconds += time.perf_counter() - start
 
-    def reading(self) -> Stats:
+    def reading(self, has_peers: bool) -> Stats:
         stages = tuple(meter.reading() for meter in self._by_stage.values() if meter.runs)
         own = [stage for stage in stages if stage.lane == MAIN]
         waiting = max(0.0, self._seconds - _busy(own))
@@ -139,6 +165,9 @@ class Meters:
         is_lane = min(waiting, _busy(busiest)) > _WORTH_SAYING * self._seconds
         worst = max(busiest if is_lane else own, key=lambda stage: stage.busy_seconds)
         advice = _ADVICE.get(worst.name) or _ADVICE.get(worst.lane) or _ADVICE["forward"]
+        blocked = sum(stage.blocked_seconds for stage in own)
+        if has_peers and blocked > max(waiting, 2 * _WORTH_SAYING * self._seconds):
+            worst, advice = max(own, key=lambda stage: stage.blocked_seconds), _BLOCKED
         return Stats(stages, self._seconds, waiting, worst.name, advice)
 
 

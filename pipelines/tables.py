@@ -61,9 +61,8 @@ class Tables:
 
     def out_of_reach(self, model: nn.Module) -> list[str]:
         """Say what backward updates on this rank that cannot be held."""
-        found, inside = [], set()
+        found = []
         for site in self._sites:
-            inside.update(site.module.modules())
             covered = self.handles[site.name].names if site.name in self.handles else ()
             trained = [p for p in site.module.parameters() if p.requires_grad]
             if torchrec.is_torchrec_module(site.module):
@@ -73,10 +72,15 @@ class Tables:
                 found += [f"fbgemm updates table {name} of {site.name}" for name in tables]
             elif site.name not in self.handles and (not trained or any(map(is_fused, trained))):
                 found.append(f"{site.name} updates its own table")
-        for path, module in plain_names(model):
-            if module not in inside and any(p is not None and is_fused(p) for p in _own(module)):
-                found.append(f"a hook updates a parameter of {path or 'the model'}")
-        return found
+        return found + self.hooked(model)
+
+    def hooked(self, model: nn.Module) -> list[str]:
+        inside = {module for site in self._sites for module in site.module.modules()}
+        return [
+            f"a hook updates a parameter of {path or 'the model'}"
+            for path, module in plain_names(model)
+            if module not in inside and any(p is not None and is_fused(p) for p in _own(module))
+        ]
 
     def unscheduled(self, groups: Sequence[dict[str, Any]]) -> list[str]:
         """Name the modules with a table whose learning rate is in none of `groups`."""

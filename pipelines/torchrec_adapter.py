@@ -3,6 +3,7 @@
 TorchRec is never imported here: if an object of its making exists, its module is loaded.
 """
 
+import dataclasses
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -160,6 +161,44 @@ def why_lookup_cannot_go_ahead(module: nn.Module) -> str:
     if any(kernel.lxu_cache_weights.numel() for kernel in _kernels(module)):
         return "a lookup could evict rows from fbgemm's cache before their update"
     return ""
+
+
+def why_not_in_parts(module: Any) -> str:
+    if _collection(module) is not module:
+        return f"a {type(module).__name__} cannot hand out one lookup in parts"
+    if module.post_lookup_tracker_fn or module.post_odist_tracker_fn:
+        return "it has a tracker, which only a whole call informs"
+    return ""
+
+
+def look_up_for_parts(module: Any, ctx: Any, dist_input: Any) -> Any:
+    """A sequence collection's exchange goes by ids, not by rows, so that is made whole."""
+    if _is(module, *_SEQUENCES):
+        return module.compute_and_output_dist(ctx, dist_input).wait()
+    pooled = module.compute(ctx, dist_input)
+    for lookup in module._lookups:
+        getattr(lookup, "wait_for_forward", bool)()
+    return pooled
+
+
+def send_part(module: Any, ctx: Any, pooled: Any, take: Any) -> Any:
+    if _is(module, *_SEQUENCES):
+        return finished_awaitable({key: _sequences(each, take) for key, each in pooled.items()})
+    pieces, contexts = [], []
+    for whole, sharding in zip(pooled, ctx.sharding_contexts, strict=True):
+        piece, rows_by_rank = take(whole, sharding.batch_size_per_rank)
+        pieces.append(piece)
+        contexts.append(dataclasses.replace(sharding, batch_size_per_rank=rows_by_rank))
+    divisor = None if ctx.divisor is None else take(ctx.divisor)[0]
+    part = dataclasses.replace(ctx, sharding_contexts=contexts, divisor=divisor)
+    return module.output_dist(part, pieces)
+
+
+def _sequences(jagged: Any, take: Any) -> Any:
+    lengths, weights = take(jagged.lengths())[0], jagged.weights_or_none()
+    spans = [jagged.offsets()[list(take.span(len(jagged.lengths())))].tolist()]
+    weights = None if weights is None else take.between(weights, spans)
+    return type(jagged)(take.between(jagged.values(), spans), weights, lengths)
 
 
 def lookups(module: nn.Module) -> list[Any]:

@@ -13,8 +13,6 @@ from .forwards import EmbeddingPipelinedForward, PipelinedForward, PrefetchPipel
 from .gradients import copy_in, copy_out
 from .options import LoopOptions, make_options
 from .pipeline import In, Out, TrainPipeline
-from .plan import Plan
-from .protocol import PipelineError
 from .schedule import Schedule
 from .sites import find_sites, is_fused
 
@@ -63,6 +61,11 @@ class TrainPipelineBase(TrainPipeline[In, Out]):
             free_tensors=free_tensors,
         )
         super().__init__(model, optimizer, custom_model_fwd, options)
+        if options.micro_batches > 1 and (sites := find_sites(model)):
+            raise ValueError(
+                f"micro_batches needs a pipeline that drives {sites[0].name}. Use "
+                "TrainPipelineSparseDist."
+            )
 
     def _schedule(self) -> Schedule:
         return schedules.base()
@@ -223,8 +226,13 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
             free_tensors=free_tensors,
             dynamic=dynamic,
         )
+        if options.micro_batches > 1:
+            raise ValueError(
+                "SemiSync hides the exchange by looking up a step early, so it takes no "
+                "micro_batches. For exact overlap, pass them to TrainPipelineSparseDist."
+            )
         super().__init__(model, optimizer, custom_model_fwd, options)
-        self._start_batch, self._saves = start_batch, 0
+        self._start_batch = start_batch
         self._stash_gradients = stash_gradients
         self._stash: dict[torch.Tensor, torch.Tensor | None] | None = None
 
@@ -241,16 +249,6 @@ class TrainPipelineSemiSync(TrainPipeline[In, Out]):
 
     def _looks_up_ahead(self) -> bool:
         return self.is_semi_sync()
-
-    def _start_afresh(self) -> None:
-        """A resumed run looks its first batch up on the saved weights, so this one must too."""
-        runtime = self._runtime if self._interpreter else None
-        if not (runtime and runtime.looked_up_ahead):
-            return
-        self._saves += 1
-        if runtime.failures and (absent := runtime.failures.meet(f"state_dict {self._saves}")):
-            raise PipelineError(f"Every rank must call state_dict(), but rank {absent[0]} did not.")
-        self._plans[True] = Plan(self._plans[True].fallbacks)
 
     def _dense_parameters(self) -> list[torch.Tensor]:
         return [p for p in self._model.parameters() if not is_fused(p)]
@@ -369,7 +367,7 @@ class TrainPipelineFusedSparseDist(TrainPipeline[In, Out]):
             free_tensors=free_tensors,
             dynamic=dynamic,
         )
-        self._has_lookup_lane = emb_lookup_stream != "current"
+        self._has_lookup_lane = emb_lookup_stream != "current" and options.micro_batches == 1
         self._load_after_forward = enqueue_batch_after_forward
         self._lookup_after_ids = embedding_lookup_after_data_dist
         super().__init__(model, optimizer, custom_model_fwd, options)

@@ -20,7 +20,7 @@ from .protocol import PipelineError
 from .sites import find_sites
 from .tables import Tables
 from .torchrec_adapter import fused_optimizers
-from .window import BY_ROW, Window, count_rows, loss_kind
+from .window import BY_ROW, Window, count_rows, looks_like_a_sum, loss_kind
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -48,7 +48,12 @@ class Updater:
         self.window = Window()
         self.closes = True
         """Whether the present batch is the last of its window."""
+        self._weighs = options.accumulate > 1 or options.micro_batches > 1
         self._rows: int | None = None
+        self._factor = 1.0
+        self._is_begun = self._has_part_gradients = False
+        self.hooked = next(iter(self.tables.hooked(model)), "") if options.micro_batches > 1 else ""
+        """What backward updates outside the sharded modules."""
         self.loss_kind: str | None = None
         self._has_loaded_window = False
         self.steps = self.skipped = 0
@@ -111,26 +116,55 @@ class Updater:
 
     def begin(self, is_last_of_epoch: bool) -> None:
         self.closes = is_last_of_epoch or self.window.batches + 1 >= self._options.accumulate
+        self._is_begun = self._has_part_gradients = False
+
+    def round_lookup(self) -> contextlib.ExitStack:
+        return self._replicas_scope(self.closes)
+
+    def _replicas_scope(self, averages: bool) -> contextlib.ExitStack:
+        if not self._is_begun:
+            self._is_begun = True
+            self.replicas.begin_batch()
+        return self.replicas.round_forward(averages)
 
     @contextlib.contextmanager
-    def round_forward(self, training: bool, batch: Any) -> Iterator[None]:
-        options = self._options
+    def round_forward(self, training: bool, context: TrainPipelineContext) -> Iterator[None]:
+        options, (part, parts) = self._options, context._place
         with contextlib.ExitStack() as scopes:
-            if training and options.accumulate > 1:
-                self._rows = (options.count_rows or count_rows)(batch)
+            if training and self._weighs:
+                self._rows = context._rows or (options.count_rows or count_rows)(context.batch)
             if training:
-                scopes.enter_context(self.replicas.round_forward(averages=self.closes))
+                scopes.enter_context(self._replicas_scope(self.closes and part == parts - 1))
             if options.autocast:
                 scopes.enter_context(torch.autocast(options.device.type, options.autocast))
             yield
 
-    def backward(self, runtime: "Runtime", context: TrainPipelineContext) -> None:
+    def _is_mean(self, losses: torch.Tensor) -> bool:
+        options = self._options
+        if not self._weighs or options.loss_reduction:
+            return self._weighs and options.loss_reduction == "mean"
+        kind = loss_kind(losses, self._rows, self.loss_kind)
+        is_unchecked = options.micro_batches > 1 and self.loss_kind is None and kind != BY_ROW
+        if is_unchecked and looks_like_a_sum(losses.grad_fn, self._rows):
+            raise PipelineError(
+                "micro_batches takes a single loss for a mean over the rows, but this one ends in "
+                "a sum. Pass loss_reduction='sum', or 'mean' if it is divided by the rows."
+            )
+        self.loss_kind = kind
+        return kind != BY_ROW
+
+    def backward(
+        self, runtime: "Runtime", context: TrainPipelineContext, rows_of_whole: int
+    ) -> None:
+        """`rows_of_whole` is 0 unless `context` is a micro-batch."""
         options, loss = self._options, context.losses.sum(dim=0)
-        is_mean = options.accumulate > 1 and options.loss_reduction != "sum"
-        if is_mean and not options.loss_reduction:
-            self.loss_kind = loss_kind(context.losses, self._rows, self.loss_kind)
-            is_mean = self.loss_kind != BY_ROW
-        factor = self.window.add(self._rows, is_mean, options.accumulate) * (not context.is_padding)
+        is_mean = self._is_mean(context.losses)
+        if not context._place[0]:
+            weighs = is_mean and options.accumulate > 1
+            self._factor = self.window.add(rows_of_whole or self._rows, weighs, options.accumulate)
+        self._has_part_gradients = bool(rows_of_whole)
+        share = context._rows / rows_of_whole if rows_of_whole and is_mean else 1
+        factor = self._factor * share * (not context.is_padding)
         if options.non_finite and not self.window.is_spoiled:
             self._check_loss(runtime, context, loss)
         if self.window.is_spoiled:
@@ -144,6 +178,20 @@ class Updater:
         except BaseException:
             self.drop_window(runtime, "its backward failed")
             raise
+
+    def join_losses(self, losses: list[torch.Tensor], rows: list[int]) -> torch.Tensor:
+        """Return the losses that the batch would have had unsplit."""
+        reduction, sized = self._options.loss_reduction, list(zip(losses, rows, strict=True))
+        is_by_row = reduction == "sum" and all(each.shape[:1] == (n,) for each, n in sized)
+        if is_by_row or (not reduction and self.loss_kind == BY_ROW):
+            return torch.cat(losses)
+        shares = [each if reduction == "sum" else each * (n / sum(rows)) for each, n in sized]
+        has_rows = all(each.shape[:1] == (n,) for each, n in sized)
+        return torch.cat(shares) if has_rows else torch.stack(shares).sum(0)
+
+    def abandon_parts(self, runtime: "Runtime") -> None:
+        if self._has_part_gradients:
+            self.drop_window(runtime, "a micro-batch failed")
 
     def _check_loss(
         self, runtime: "Runtime", context: TrainPipelineContext, loss: torch.Tensor
@@ -173,7 +221,7 @@ class Updater:
     def drop_window(self, runtime: "Runtime | None", why: str = "") -> None:
         if why and self.window.batches and self._options.accumulate > 1:
             logger.warning("The gradients of %d batches are dropped: %s.", self.window.batches, why)
-        self.window = Window()
+        self.window, self._has_part_gradients = Window(), False
         if self.holds:
             if runtime:
                 runtime.await_updates()

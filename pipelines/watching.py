@@ -48,14 +48,17 @@ def watch(
     if not before.matches(arguments):
         why = why or "the module changes its own argument"
 
-    mine = why, site.why_lookup_stays(step.optimizer)
+    splits = step.training and step.runtime.options.micro_batches > 1
+    whole = site.why_batch_stays_whole(step.updater.replicas.parameters()) if splits else ""
+    mine = why, site.why_lookup_stays(step.optimizer), whole
     votes = ranks.gather(mine, site.group, device)
-    why_ids, why_lookup = (
+    why_ids, why_lookup, why_whole = (
         own or next((f"on rank {r}, {vote[at]}" for r, vote in enumerate(votes) if vote[at]), "")
         for at, own in enumerate(mine)
     )
     sources = None if why_ids else sources
-    return Call(site, occurrence, sources, why_ids, why_lookup, Modes.current(device.type)), result
+    modes = Modes.current(device.type)
+    return Call(site, occurrence, sources, why_ids, why_lookup, why_whole, modes), result
 
 
 def _observe(module: Any, arguments: Arguments, run: Callable[[], Any]) -> tuple[Any, bool]:

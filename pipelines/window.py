@@ -37,6 +37,8 @@ class Window:
 
 
 BY_ROW = "by row"
+_SUM = 2
+"""As torch's loss functions record `reduction="sum"`."""
 
 
 def loss_kind(losses: torch.Tensor, rows: int | None, so_far: str | None) -> str:
@@ -46,17 +48,29 @@ def loss_kind(losses: torch.Tensor, rows: int | None, so_far: str | None) -> str
         return BY_ROW if is_by_row else shape
     if so_far != shape and not (so_far == BY_ROW and is_by_row):
         raise PipelineError(
-            f"accumulate cannot tell whether the losses are sums or means: they were {so_far}, and "
+            f"It is not clear whether the losses are sums or means: they were {so_far}, and "
             f"now have the shape {shape} for {rows} rows. Pass loss_reduction='sum' or 'mean'."
         )
     return so_far
 
 
+def looks_like_a_sum(node: Any, rows: int | None, depth: int = 4) -> bool:
+    """Whether a loss's graph ends in a sum over the rows."""
+    if node is None or not depth:
+        return False
+    if getattr(node, "_saved_reduction", None) == _SUM:
+        return True
+    if node.name().startswith("SumBackward") and node._saved_self_sym_sizes[:1] == (rows,):
+        return not node.next_functions[0][0].name().startswith("StackBackward")
+    is_joint = node.name().startswith(("AddB", "MulB", "StackB", "SumB", "NegB"))
+    return is_joint and any(looks_like_a_sum(n, rows, depth - 1) for n, _ in node.next_functions)
+
+
 def count_rows(batch: Any) -> int | None:
     """Return the bags of each feature, or else the first dimension that most tensors have."""
     bags, lengths = Counter[int](), Counter[int]()
-    for _, node in nests.walk(batch, _has_bags):
-        if _has_bags(node) and not getattr(node, "variable_stride_per_key", bool)():
+    for _, node in nests.walk(batch, has_bags):
+        if has_bags(node) and not getattr(node, "variable_stride_per_key", bool)():
             bags[node.stride()] += 1
         elif isinstance(node, torch.Tensor) and node.dim():
             lengths[len(node)] += 1
@@ -65,5 +79,5 @@ def count_rows(batch: Any) -> int | None:
     return ranked[0][0] if is_clear else None
 
 
-def _has_bags(node: Any) -> bool:
+def has_bags(node: Any) -> bool:
     return nests.has_method(node, "weights_or_none") and nests.has_method(node, "stride")

@@ -134,7 +134,8 @@ def wrap_policy(text: str, model: nn.Module) -> Any:
     kind, _, argument = text.partition(":")
     if kind != "class":
         return models.wrap_by_size(int(argument)) if kind == "size" else models.always_wrap
-    classes = {type(each).__name__: type(each) for each in model.modules()}
+    kinds = (kind for each in model.modules() for kind in type(each).__mro__)
+    classes = {kind.__name__: kind for kind in kinds if nn.Module in kind.__mro__[1:]}
     for name in set(argument.split(",")) - classes.keys():
         raise UserError(f"--wrap: the model has no {name}. It has {', '.join(sorted(classes))}.")
     return models.wrap_by_class(*(classes[name] for name in argument.split(",")))
@@ -143,6 +144,8 @@ def wrap_policy(text: str, model: nn.Module) -> Any:
 def pipeline(
     model: nn.Module, settings: Settings, device: torch.device, loader: Any
 ) -> pipelines.TrainPipeline[Any, Any]:
+    if settings.compile:
+        models.compile_dense(model)
     steps = max(_FEWEST_STEPS, len(loader) / settings.accumulate)
     # The same pull for any size of data: a weight that gets no gradient fades over some epochs.
     decay = 1 / (settings.lr * _EPOCHS_TO_FADE * steps)
@@ -156,6 +159,7 @@ def pipeline(
             loader=loader,
             uneven="pad",
             accumulate=settings.accumulate,
+            micro_batches=settings.micro_batches,
             clip_norm=settings.clip_norm,
             non_finite=settings.non_finite,
             freeze=settings.freeze,

@@ -169,6 +169,10 @@ class Settings:
         "base, sparse-dist, prefetch or semi-sync")
     start_batch: int = _option("running", _number(int, 0), 0, "N",
         "from which semi-sync is stale")
+    micro_batches: int = _option("running", _number(int, 1, 257), 1, "K",
+        "split each batch, to hide the exchange between ranks", free=True)
+    compile: bool = _option("running", _switch, False, "",
+        "torch.compile the dense part", free=True)
     ranks: int | None = _option("running", _number(int, 1, 257), None, "N",
         "processes to start; under torchrun, its own", free=True)
     wrap: str | None = _option("running", _wrap, None, "POLICY",

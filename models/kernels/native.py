@@ -1,7 +1,10 @@
 """What the kernels need below Python: addresses, cache hints, a shared counter and threads."""
 
+import ctypes
+import functools
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -13,8 +16,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 _LINE = 64
-_GRAIN = 1 << 20
-"""About how many floats a thread must touch to repay its start."""
+_GRAIN = 1 << 19
+"""About how many floats a kernel must touch to repay the start of more threads."""
+_Member = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _this_thread = threading.local()
 
 
@@ -82,31 +86,46 @@ def claim_a_core() -> None:
 
 
 def threads_for(work: int) -> int:
-    return max(1, min(torch.get_num_threads(), work // _GRAIN))
+    """All or one: OpenMP ends and starts threads whenever a team changes its size."""
+    return torch.get_num_threads() if work >= _GRAIN else 1
+
+
+@functools.cache
+def _openmp() -> tuple[Any, Any] | None:
+    """Return the calls that start and join a team, in the library that torch has loaded."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if not hasattr(library, "GOMP_parallel_start"):
+        return None
+    library.GOMP_parallel_start.argtypes = _Member, ctypes.c_void_p, ctypes.c_uint
+    return library.GOMP_parallel_start, library.GOMP_parallel_end
 
 
 def run(function: Any, threads: int, *arguments: Any) -> None:
     """Run `function(counter, *arguments)` on each thread. They share out work with `take_turn`.
 
-    Numba's own pool is not used: its default form aborts when two lanes call it at once.
+    The threads are torch's own, which spin after each operator and so would hold up any others.
     """
     counter, errors = np.zeros(1, np.int64), []
+    if threads == 1:
+        return function(counter, *arguments)
 
-    def help_out() -> None:
+    def help_out(_: Any = None) -> None:
         try:
             function(counter, *arguments)
         except BaseException as error:
             errors.append(error)
 
-    helpers = [
-        threading.Thread(target=help_out, name="embedline-kernel") for _ in range(1, threads)
-    ]
-    for helper in helpers:
-        helper.start()
-    try:
-        function(counter, *arguments)
-    finally:
-        for helper in helpers:
-            helper.join()
+    if calls := _openmp():
+        (start, join), member = calls, _Member(help_out)
+        try:
+            start(member, None, threads)
+            function(counter, *arguments)
+        finally:
+            join()
+    else:
+        with ThreadPoolExecutor(threads - 1, "embedline-kernel") as pool:
+            for _ in range(1, threads):
+                pool.submit(help_out)
+            function(counter, *arguments)
     if errors:
         raise errors[0]

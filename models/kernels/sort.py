@@ -51,7 +51,7 @@ def sort_by_row(bags: Bags) -> Runs:
         *(np.empty(first[-1], np.uint32) for _ in range(3)),
     )
     # On a lane the sort has a whole step, and more threads would only stall the dense step's.
-    threads = 1 if on_worker_thread() else min(threads_for(16 * len(bags.ids)), max(1, tables))
+    threads = 1 if on_worker_thread() or tables < 2 else threads_for(16 * len(bags.ids))
     arguments = features, bags.offsets, bags.ids, bags.stride, row_bits
     run(_sort, threads, *arguments, *vars(runs).values())
     return runs

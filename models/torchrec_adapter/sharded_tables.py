@@ -1,18 +1,21 @@
-"""Our tables under `DistributedModelParallel`: whole tables on ranks, joined by its all-to-alls."""
+"""Our tables under `DistributedModelParallel`: whole tables on ranks, joined by all-to-alls."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torchrec import KeyedJaggedTensor
-from torchrec.distributed.comm_ops import alltoall_pooled
+from torchrec.distributed.comm_ops import get_gradient_division
 from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.embedding_sharding import EmbeddingShardingContext, KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardedModule
 
 from ..embedding_tables import CallState, EmbeddingTables
+from ..exchange import Exchange
 from ..kernels.bags import Shape, check_ids
-from ..keyed import KeyedEmbeddings
+from ..keyed import KeyedEmbeddings, ReceivedEmbeddings
 from ..storage.store import CPU
 
 
@@ -40,12 +43,12 @@ def check_before_sending(features: Any, shapes: dict[str, list[Shape]]) -> None:
 
 
 class _Arriving(LazyAwaitable):
-    def __init__(self, request: Any, keys: list[str], widths: list[int]) -> None:
+    def __init__(self, arrive: Callable[[], KeyedEmbeddings]) -> None:
         super().__init__()
-        self._request, self._keys, self._widths = request, keys, widths
+        self._arrive = arrive
 
     def _wait_impl(self) -> KeyedEmbeddings:
-        return KeyedEmbeddings(self._keys, self._widths, self._request.wait())
+        return self._arrive()
 
 
 class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
@@ -107,11 +110,19 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
         return torch.cat([by_key[name] for name in self._mine], dim=1)
 
     def output_dist(self, ctx: CallState, output: torch.Tensor) -> Any:
-        batch_sizes = ctx.sharding_contexts[0].batch_size_per_rank
-        request = alltoall_pooled(
-            output, batch_sizes, self._width_by_rank, group=self.output_dist_group
-        )
-        return _Arriving(request, self._keys, self._widths)
+        return self._send(output, ctx.sharding_contexts[0].batch_size_per_rank)
+
+    def output_dist_part(self, ctx: CallState, output: torch.Tensor, take: Any) -> Any:
+        return self._send(*take(output, ctx.sharding_contexts[0].batch_size_per_rank))
+
+    def _send(self, pooled: torch.Tensor, rows_by_rank: list[int]) -> Any:
+        keys, widths, blocks = self._keys, self._widths, self._width_by_rank
+        if len(blocks) == 1:
+            return _Arriving(lambda: KeyedEmbeddings(keys, widths, pooled))
+        divisor = len(blocks) if get_gradient_division() else 1
+        exchange = Exchange(pooled, rows_by_rank, blocks, self.output_dist_group, divisor)
+        arrived = functools.cache(lambda: ReceivedEmbeddings(keys, widths, exchange.wait(), blocks))
+        return _Arriving(arrived)
 
     def compute_and_output_dist(self, ctx: CallState, dist_input: Any) -> Any:
         return self.output_dist(ctx, self.compute(ctx, dist_input))

@@ -4,7 +4,15 @@ import pytest
 import torch
 
 from tests.support import toy
-from tests.support.loops import PIPELINES, SPARSE, assert_identical, drain, outcome, reference
+from tests.support.loops import (
+    PIPELINES,
+    SPARSE,
+    assert_close,
+    assert_identical,
+    drain,
+    outcome,
+    reference,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -43,6 +51,18 @@ def test_batches_that_are_on_the_device_already(name):
     with PIPELINES[name](model, optimizer, "cuda") as pipeline:
         outputs = drain(pipeline, map(on_device, toy.make_batches()))
     assert_identical(outcome(outputs, model, optimizer), expected)
+
+
+@pytest.mark.parametrize("slow", ["forward", "lookup", "update"])
+def test_micro_batches_equal_the_unsplit_step(slow):
+    model, optimizer = toy.build(device="cuda")
+    outputs = reference("base", model, optimizer, [on_device(b) for b in toy.make_batches()])
+    expected = outcome(outputs, model, optimizer)
+    model, optimizer = toy.build(device="cuda")
+    model.on_forward = lambda batch: slow == "forward" and stall()
+    model.table.on_event = lambda event, number, tensor: event == slow and stall()
+    with PIPELINES["sparse_dist"](model, optimizer, "cuda", micro_batches=2) as pipeline:
+        assert_close(outcome(drain(pipeline, toy.make_batches()), model, optimizer), expected)
 
 
 @pytest.mark.parametrize("name", SPARSE)

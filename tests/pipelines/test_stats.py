@@ -1,19 +1,28 @@
 """`stats()` and the profiler's labels. The clock is a stand-in that only the test moves."""
 
-import types
+from unittest import mock
 
 import pytest
 import torch
 
 from embedline.pipelines import stats
-from tests.support import toy
+from tests.support import dense, tables, toy
 from tests.support.loops import FAMILY, PIPELINES, drain
+
+
+class Clock:
+    now = asleep = 0.0
+
+    def perf_counter(self):
+        return self.now + self.asleep
+
+    def thread_time(self):
+        return self.now
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    clock = types.SimpleNamespace(now=0.0)
-    monkeypatch.setattr(stats, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(stats, "time", clock := Clock())
     return clock
 
 
@@ -49,6 +58,24 @@ def test_a_wait_is_not_work(clock):
     by_name = {stage.name: stage for stage in pipeline.stats().stages}
     assert (by_name["lookup"].busy_seconds, by_name["forward"].busy_seconds) == (1, 0)
     assert pipeline.stats().waiting_seconds == 1
+
+
+def _blocked_in_forward():
+    def sleep(*_):
+        clock.asleep += 5
+
+    model, optimizer = dense.ours()
+    model.register_forward_hook(sleep)
+    with mock.patch.object(stats, "time", clock := Clock()):
+        with PIPELINES["sparse_dist"](model, optimizer, "cpu") as pipeline:
+            drain(pipeline, tables.make_batches(4))
+    return pipeline.stats()
+
+
+def test_a_wait_for_other_ranks_points_to_micro_batches(two_ranks):
+    found = two_ranks.run(_blocked_in_forward)[0]
+    assert found.bottleneck == "forward" and "micro_batches" in found.advice
+    assert [s.blocked_seconds for s in found.stages if s.name == "forward"] == [20]
 
 
 def test_bytes():

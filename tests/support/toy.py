@@ -67,6 +67,11 @@ class ToyTable(nn.Module):
         self.on_event("lookup", ctx.number, embeddings)
         return embeddings
 
+    compute = compute_and_output_dist
+
+    def output_dist_part(self, ctx, embeddings, take):
+        return take(embeddings)[0] * ctx.scale
+
     def forward(self, ids):
         ctx = self.create_context()
         return self.compute_and_output_dist(ctx, self.input_dist(ctx, ids).wait().wait())

@@ -94,6 +94,14 @@ def test_three_ranks_round_their_sums_as_before(options, save_after, tmp_path):
         ranks.run(_own_tables, "semi_sync", tmp_path, options, save_after)
 
 
+def in_parts(optimizer):
+    return {"micro_batches": 2}
+
+
+def test_micro_batches(two_ranks, tmp_path):
+    two_ranks.run(_own_tables, "sparse_dist", tmp_path, in_parts)
+
+
 def test_at_the_start_of_a_window(two_ranks, tmp_path):
     two_ranks.run(_own_tables, "sparse_dist", tmp_path, everything, 4)
 

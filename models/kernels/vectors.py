@@ -1,0 +1,81 @@
+"""A value of 64 floats that stays in registers. LLVM cuts it to the processor's vector width."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, register_model
+
+WIDTH = 64
+_IR = ir.VectorType(ir.FloatType(), WIDTH)
+
+
+class _Vector(types.Type):
+    pass
+
+
+@register_model(_Vector)
+class _Model(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _IR)
+
+
+_VECTOR = _Vector(f"float32x{WIDTH}")
+
+
+def _pointer(builder: Any, address: Any, first: Any) -> Any:
+    start = builder.gep(builder.inttoptr(address, ir.FloatType().as_pointer()), [first])
+    return builder.bitcast(start, _IR.as_pointer())
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any], **flags: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
+    return builder.call(function, arguments, **flags)
+
+
+@intrinsic
+def load(typing: Any, address: Any, first: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(builder, *arguments), typ=_IR, align=4)
+
+    return _VECTOR(types.int64, types.int64), generate
+
+
+@intrinsic
+def store(typing: Any, address: Any, first: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(arguments[2], _pointer(builder, *arguments[:2]), align=4)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, _VECTOR), generate
+
+
+@intrinsic
+def repeat(typing: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        word = ir.IntType(32)
+        one = builder.insert_element(_IR(None), arguments[0], word(0))
+        return builder.shuffle_vector(one, one, ir.VectorType(word, WIDTH)(None))
+
+    return _VECTOR(types.float32), generate
+
+
+@intrinsic
+def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _call(builder, "fmuladd", _IR, list(arguments))
+
+    return _VECTOR(_VECTOR, _VECTOR, _VECTOR), generate
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = ir.FloatType()(-0.0)
+        return _call(
+            builder, "vector.reduce.fadd", start.type, [start, *arguments], fastmath=("reassoc",)
+        )
+
+    return types.float32(_VECTOR), generate

@@ -1,0 +1,275 @@
+"""The rows that `micro_batches` adds to a schedule.
+
+Ids are exchanged and looked up for the whole batch, and the tables are updated once. Only the
+exchange of embeddings and the dense step run in parts. A batch that cannot be split passes over
+these rows, to the schedule's own forward and backward.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from . import ranks, splitting, stages
+from .arguments import Stamp
+from .context import TrainPipelineContext
+from .failures import describe, on_every_rank
+from .forwards import Sent, logger
+from .inputs import Contents, NamedInput
+from .joining import Joiner
+from .lanes import Job
+from .plan import Call
+from .protocol import PipelineError
+from .results import finish_awaitables
+from .schedule import EXCHANGE, MAIN, PREFETCH, Row, Schedule, Stage
+from .sites import borrowed
+from .step import Step
+from .taking import Take
+from .window import count_rows
+
+_BindPart = Callable[[Step, TrainPipelineContext, TrainPipelineContext], Job | None]
+
+
+def in_parts(schedule: Schedule, count: int) -> Schedule:
+    if "losses" not in schedule.users:  # it never trains
+        return schedule
+    forward, parts = schedule.writers["output"], range(count)
+
+    def each(*names: str) -> tuple[str, ...]:
+        return tuple(f"{part}.{name}" for part in parts for name in names)
+
+    def row(lane: str, bind: _BindPart, at: int, reads: str, writes: str, *shared: str) -> Row:
+        def bind_part(step: Step, whole: TrainPipelineContext) -> Job | None:
+            is_due = whole._is_split and at < len(whole._parts)
+            return bind(step, whole, whole._parts[at]) if is_due else None
+
+        own = [tuple(f"{at}.{name}" for name in names.split()) for names in (reads, writes)]
+        return Row(Stage(bind.__name__[1:], bind_part, (*own[0], *shared), own[1]), 0, lane)
+
+    looking_up = Stage(
+        "lookup", _lookup, (*forward.stage.reads, *each("batch")), ("pooled", *each("sent"))
+    )
+    before = [Row(looking_up, 0, MAIN)]
+    before += [row(EXCHANGE, _send_embeddings, at, "", "embeddings", "pooled") for at in parts]
+    for at in parts:
+        before += [
+            row(MAIN, _forward, at, "batch sent embeddings", "losses output embedding_edges"),
+            row(MAIN, _backward, at, "losses", "embedding_grads"),
+            row(EXCHANGE, _return_gradients, at, "embedding_edges embedding_grads", "pooled_grads"),
+        ]
+    reads = (*forward.stage.reads, *each("batch", "losses", "output"))
+    whole = replace(forward.stage, bind=_forward_or_join, reads=reads)
+    rest = {
+        forward.stage: [*before, replace(forward, stage=whole)],
+        stages.backward: [
+            Row(replace(stages.backward, bind=_backward_unless_split), 0, MAIN),
+            Row(Stage("update_tables", _update_tables, each("pooled_grads")), 0, MAIN),
+        ],
+    }
+    rows = [new for old in schedule.rows for new in rest.get(old.stage, [old])]
+    loaded = schedule.writers["batch"]
+    splits = Stage("split", _split, ("batch",), ("batch", *each("batch")))
+    rows.insert(rows.index(loaded) + 1, replace(loaded, stage=splits))
+    return Schedule(rows)
+
+
+def _split(step: Step, context: TrainPipelineContext) -> Job:
+    options, peers, modes = step.runtime.options, step.runtime.peers, step.modes.for_inputs()
+    training = step.training
+    channel = peers.channel("batches") if peers and training else None
+
+    def together(work: Callable[[], int]) -> int:
+        """Return the ranks' lowest result, or fail on all."""
+        try:
+            result, failure = work(), None
+        except Exception as error:
+            result, failure = -1, error
+        lowest = -channel.highest([-result])[0] if channel else result
+        if lowest < 0:
+            causes = channel.gather(failure and describe(failure)) if channel else []
+            failed = [f"rank {rank} ({cause})" for rank, cause in enumerate(causes) if cause]
+            raise on_every_rank(
+                failure or PipelineError(f"Splitting batch {context.index} failed on {failed[0]}.")
+            )
+        return lowest
+
+    def count() -> int:
+        if (rows := (options.count_rows or count_rows)(context.batch)) is None:
+            raise PipelineError(
+                "micro_batches splits by rows, and this batch does not show how many it has. Pass "
+                "count_rows=lambda batch: ..."
+            )
+        context._rows = rows
+        return min(options.micro_batches, rows // splitting.FEWEST_ROWS)
+
+    def cut(parts: int) -> int:
+        edges, batch = splitting.bounds(context._rows, parts), context.batch
+        spans = list(itertools.pairwise(edges))
+        if options.split_batch:
+            batches = [options.split_batch(batch, start, stop) for start, stop in spans]
+        else:
+            batches = splitting.split(batch, edges)
+        context._parts = [
+            context._new_part(at, parts, batches[at], stop - start)
+            for at, (start, stop) in enumerate(spans)
+        ]
+        return 0
+
+    def job() -> None:
+        with modes.applied():
+            if training and (parts := together(count)) > 1:
+                together(lambda: cut(parts))
+
+    return job
+
+
+def why_whole(step: Step) -> str:
+    """Say why no batch of this model can be split."""
+    for call in step.plan.calls.values():
+        if why := call.why_ids_stay or call.why_batch_stays_whole:
+            return f"{call}: {why}"
+        if call.site.is_recomputed:
+            return f"{call}: backward calls it again, as activation checkpointing does"
+    return step.updater.hooked
+
+
+def _lookup(step: Step, context: TrainPipelineContext) -> Job | None:
+    runtime = step.runtime
+    runtime.join(EXCHANGE)  # a step that failed may have left jobs there
+    if not step.training or step.first or not context._parts:
+        return None
+    if (why := why_whole(step)) != step.plan.why_whole:
+        step.plan.why_whole = why
+        logger.warning("micro_batches has no effect: %s.", why)
+    if why:
+        return None
+
+    def is_as_sent(call: Call) -> bool:
+        sent = context.sent.get(call.key)
+        if sent is None or not sent.training:
+            return False
+        # `inputs=` would give new objects, so there the ones that were sent are checked.
+        is_named = isinstance(sent.arguments, Contents)
+        now = sent.arguments.arguments if is_named else _arguments(call, context)
+        matches, group = bool(sent.arguments.matches(now)), call.site.group
+        if runtime.options.dynamic:
+            return ranks.all_agree(matches, group, runtime.options.device)
+        if not matches and group is not None:
+            raise PipelineError(
+                f"The input of {call} in batch {context.index} was changed after it had been sent "
+                "ahead. Leave batches in flight alone, or pass dynamic=True."
+            )
+        return matches
+
+    def job() -> None:
+        calls = [call for call in step.plan.pipelined() if is_as_sent(call)]
+        context._is_split = True
+        for call in calls:
+            kind = Contents if isinstance(call.sources, NamedInput) else Stamp
+            for part in context._parts:
+                part.sent[call.key] = Sent(True, kind(_arguments(call, part)))
+        with step.updater.round_lookup():
+            for call in calls:
+                del context.sent[call.key]
+                context.prefetched.pop(call.key, None)
+                ctx, ids = context.module_contexts.pop(call.key), context.dist_inputs.pop(call.key)
+                context.pooled[call.key] = ctx, call.site.look_up_for_parts(ctx, ids)
+
+    return job
+
+
+def _arguments(call: Call, context: TrainPipelineContext) -> Any:
+    assert call.sources is not None
+    try:
+        return call.sources.take(context.batch)
+    except LookupError as missing:
+        if isinstance(call.sources, NamedInput):
+            raise
+        raise PipelineError(
+            f"A micro-batch lacks {missing}, or holds another type there. Let split_batch return "
+            "the batch's own layout."
+        ) from None
+
+
+def _send_embeddings(
+    step: Step, whole: TrainPipelineContext, part: TrainPipelineContext
+) -> Job | None:
+    sites, modes = step.runtime.sites, step.modes
+    lane_group = step.runtime.groups.get(EXCHANGE)
+    take = Take(*part._place, whole._rows, whole.pooled_grads)
+
+    def job() -> None:
+        used = (sites[name] for name, _ in whole.pooled)
+        with modes.applied(), borrowed(used, "output", lane_group):
+            launched = {
+                key: sites[key[0]].send_part(ctx, pooled, take)
+                for key, (ctx, pooled) in whole.pooled.items()
+            }
+            for key in list(launched):
+                part.embeddings[key] = finish_awaitables(launched.pop(key))
+
+    return job if whole.pooled else None
+
+
+def _forward(step: Step, whole: TrainPipelineContext, part: TrainPipelineContext) -> Job:
+    def job() -> None:
+        stages.run_forward(step, part)
+        if part._needs_whole:
+            whole._is_split = False
+            step.runtime.join(EXCHANGE)
+            whole.pooled_grads = {}
+
+    return job
+
+
+def _backward(step: Step, whole: TrainPipelineContext, part: TrainPipelineContext) -> Job | None:
+    def job() -> None:
+        stages.run_backward(step, part, whole._rows)
+        part.losses = part.losses.detach()
+
+    return job
+
+
+def _return_gradients(
+    step: Step, whole: TrainPipelineContext, part: TrainPipelineContext
+) -> Job | None:
+    job = stages.below_the_cut(step, part, EXCHANGE)
+    part.pooled_grads = whole.pooled_grads
+    return job
+
+
+def _forward_or_join(step: Step, context: TrainPipelineContext) -> Job | None:
+    if not context._is_split:
+        return stages.forward.bind(step, context)
+    parts, given = context._parts, step.runtime.options.join_outputs
+
+    def job() -> None:
+        outputs = [part.output for part in parts]
+        if given:
+            context.output = given(outputs)
+            return
+        rows, losses = [part._rows for part in parts], [part.losses for part in parts]
+        whole_losses = step.updater.join_losses(losses, rows)
+        joiner = Joiner(context.batch, [part.batch for part in parts], rows, losses, whole_losses)
+        context.output = joiner.join(outputs)
+
+    return job
+
+
+def _backward_unless_split(step: Step, context: TrainPipelineContext) -> Job | None:
+    return None if context._is_split else stages.backward.bind(step, context)
+
+
+def _update_tables(step: Step, context: TrainPipelineContext) -> Job | None:
+    def job() -> None:
+        reached = [each for each in context.pooled_grads.values() if each.grad is not None]
+        context.pooled_grads = {}
+        if reached and not step.updater.window.is_spoiled:
+            if any(site.prefetch_must_wait for site in step.runtime.sites.values()):
+                step.runtime.join(PREFETCH)
+            grads = [each.grad for each in reached]
+            torch.autograd.backward([each.edge for each in reached], grads)
+
+    return job if context._is_split else None
