@@ -29,7 +29,7 @@ def render(sweep: dict[str, Any]) -> str:
         table.append([name, *map(_cell, rows)])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [" | ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    note = f"A cell has the median step, its peak memory, and the speed against {reports[0]['baseline']}."
+    note = f"Each cell: median step, peak memory, and speed against {reports[0]['baseline']}."
     return "\n".join([*report.heading(reports[0]), "", *lines, "", note])
 
 

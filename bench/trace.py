@@ -20,7 +20,8 @@ def build(timelines: dict[str, list[list[list[Any]]]]) -> dict[str, Any]:
             events += [
                 {
                     "ph": "X", "name": stage, "pid": process, "tid": threads[lane],
-                    "ts": 1e6 * (start - zero), "dur": 1e6 * (end - start), "args": {"batch": batch},
+                    "ts": 1e6 * (start - zero), "dur": 1e6 * (end - start),
+                    "args": {"batch": batch},
                 }
                 for stage, lane, batch, start, end in spans
             ]  # fmt: skip

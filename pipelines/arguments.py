@@ -13,17 +13,19 @@ from .torchrec_adapter import is_jagged, jagged_parts
 class _TensorStamp:
     """Equal to another stamp of the same tensor with no in-place change in between."""
 
+    __slots__ = ("_state", "_tensor")
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
         # An inference tensor has no version counter, so only its values can show a change.
         self._state: Any = tensor.clone() if tensor.is_inference() else tensor._version
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _TensorStamp) or other._tensor is not self._tensor:
+        if type(other) is not _TensorStamp or other._tensor is not self._tensor:
             return False
-        if isinstance(self._state, torch.Tensor):
-            return torch.equal(self._state, other._state)
-        return bool(self._state == other._state)
+        if type(self._state) is int:
+            return bool(self._state == other._state)
+        return torch.equal(self._state, other._state)
 
 
 class Stamp:
@@ -37,32 +39,29 @@ class Stamp:
         for path, node in nests.walk(value, is_jagged):
             if is_jagged(node):
                 parts, empty_caches = jagged_parts(node)
-                self._marks.update({(*path, name): self._mark(p) for name, p in parts.items()})
-                self._caches.update((*path, name) for name in empty_caches)
+                for name, part in parts.items():
+                    self._marks[(*path, name)] = None if part is None else self._mark(part)
+                for name in empty_caches:
+                    self._caches.add((*path, name))
             else:
                 self._marks[path] = self._mark(node)
 
     def _mark(self, node: Any) -> Any:
+        if type(node) in (tuple, list, dict):
+            return (type(node), copy.copy(node)) if nests.is_bulk(node) else type(node)
         if isinstance(node, torch.Tensor):
             return _TensorStamp(node)
         if isinstance(node, nests.CONSTANTS):
             return type(node), node
-        if nests.is_bulk(node):
-            return type(node), copy.copy(node)
         if nests.children(node) is None:
             self.opaque = type(node)
         return type(node)
 
     def matches(self, value: Any) -> bool:
         now = Stamp(value)
-        return (
-            now.opaque is None
-            and self._marks.keys() == now._marks.keys()
-            and all(
-                path in self._caches or mark == now._marks[path]
-                for path, mark in self._marks.items()
-            )
-        )
+        for path in self._caches & now._marks.keys():
+            now._marks[path] = None
+        return now.opaque is None and self._marks == now._marks
 
     def below(self, prefix: nests.Path) -> "Stamp":
         """Return the stamp of the node at `prefix`."""

@@ -87,7 +87,9 @@ def _digest(tensor: torch.Tensor) -> int:
         values = tensor.numpy()
     except (TypeError, RuntimeError):  # it needs a gradient, or has a type that NumPy lacks
         values = tensor.detach().float().numpy()
-    return zlib.crc32(values.flat[:: values.size // _SAMPLE | 1].data)
+    step = values.size // _SAMPLE | 1
+    sample = values.reshape(-1)[::step].tobytes() if values.flags.c_contiguous else None
+    return zlib.crc32(values.flat[::step].data if sample is None else sample)
 
 
 def _tensors(batch: Any) -> list[tuple[nests.Path, torch.Tensor]]:
@@ -124,8 +126,9 @@ class Buffers:
     def narrow_to(self, batch: Any) -> None:
         """Forget the memory that the newest batch was only copied from."""
         if self._recent:
-            spans, marks = _Spans(_span(t) for _, t in _tensors(batch)), self._recent[-1][1]
-            marks[:] = filter(spans.touch, marks)
+            tensors, marks = [tensor for _, tensor in _tensors(batch)], self._recent[-1][1]
+            if not set(map(id, tensors)).issuperset(id(mark._tensor()) for mark in marks):
+                marks[:] = filter(_Spans(map(_span, tensors)).touch, marks)
 
     def before_loading(self) -> None:
         for _, mark in self._in_flight():

@@ -45,6 +45,8 @@ class TrainPipelineContext:
     _position: Any = field(default=None, init=False)
     _was_kept: bool = field(default=False, init=False)
     _failure: BaseException | None = field(default=None, init=False)
+    _stays: bool = field(default=False, init=False)
+    """The ids lane rests, so forward makes this batch's calls as a plain loop does."""
     _is_next: bool = field(default=False, init=False)
     """Whether the stage being bound is for the batch of the present step."""
 
@@ -72,7 +74,9 @@ class TrainPipelineContext:
         return getattr(*self._locate(name), None)
 
     def _release(self, name: str) -> None:
-        owner, name = self._locate(name)
+        owner, name = self._locate(name) if "." in name else (self, name)
         if owner is not None:
-            is_table = self.__dataclass_fields__[name].default is not None
-            setattr(owner, name, {} if is_table else None)
+            setattr(owner, name, None if name in _SINGLE else {})
+
+
+_SINGLE = ("host_batch", "batch", "losses", "output")

@@ -88,10 +88,10 @@ class Replicas:
             for ddp in self._rearranged():
                 ddp.reducer._reset_state()  # back to the order of backward, which overlaps better
 
-    def round_forward(self, averages: bool) -> contextlib.ExitStack:
-        """Return the scope of a training forward. If not `averages`, a later backward will."""
+    def without_averaging(self) -> contextlib.ExitStack:
+        """Return the scope of a forward whose gradients a later backward will average."""
         scope = contextlib.ExitStack()
-        for ddp in () if averages or self._since_alignment == 1 else self._all:
+        for ddp in () if self._since_alignment == 1 else self._all:
             # A static graph is learned from a first backward that communicates.
             if not ddp.static_graph or ddp._static_graph_delay_allreduce_enqueued:
                 scope.enter_context(ddp.no_sync())

@@ -7,7 +7,7 @@ from torch import nn
 
 from .plan import Call, Plan
 from .runtime import Runtime
-from .schedule import EMBEDDINGS, EXCHANGE, LOADER, MAIN, PREFETCH
+from .schedule import EMBEDDINGS, EXCHANGE, IDS, LOADER, MAIN, PREFETCH
 from .sites import find_sites
 
 
@@ -100,6 +100,8 @@ def _place(name: str, runtime: Runtime) -> str:
     threaded = runtime.lanes[name].threaded
     if runtime.streams:
         return "thread and stream" if threaded else "stream"
+    if name == IDS and runtime.resting and runtime.resting.left:
+        return "thread (resting: it has nothing to hide)"
     if threaded:
         return "thread"
     why = runtime.why_no_threads

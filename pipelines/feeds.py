@@ -37,8 +37,8 @@ class Flight:
             values = (self.context._read(name) for name in stage.writes)
             self._held.extend(copy.copy(v) if type(v) is dict else v for v in values)
         self._done.add(stage)
-        for name in (*stage.reads, *stage.writes):
-            if name in self._schedule.users and self._schedule.users[name] <= self._done:
+        for name, users in self._schedule.frees[stage]:
+            if users <= self._done:
                 self.context._release(name)
         if self._held and len(self._done) == len(self._schedule.rows):
             self._held.clear()

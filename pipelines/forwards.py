@@ -1,8 +1,6 @@
 """Forward wrappers: they hand the model what was computed ahead, if that is what it asks for."""
 
-import contextlib
 import logging
-from collections import Counter
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -46,11 +44,12 @@ class ForwardPass:
 
     def __enter__(self) -> None:
         runtime, batch = self.step.runtime, self.context.batch
-        self._hooks = contextlib.ExitStack()
-        for site in runtime.unwrapped:
-            self._hooks.enter_context(site.module.register_forward_pre_hook(
+        self._hooks = [
+            site.module.register_forward_pre_hook(
                 lambda _, *arguments, site=site: site.check_keys(arguments), with_kwargs=True
-            ))  # fmt: skip
+            )
+            for site in runtime.unwrapped
+        ]
         if runtime.sites:
             plan = self.step.plan
             self.batch = BatchIndex(batch) if self.step.first or plan.newcomers else None
@@ -59,13 +58,14 @@ class ForwardPass:
                 for key, named in runtime.inputs.items()
                 if key not in plan.calls and (self.step.first or key in plan.newcomers)
             }
-            self.occurrences: Counter[str] = Counter()
+            self.occurrences = dict.fromkeys(runtime.sites, 0)
             runtime.forward_pass = self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         runtime = self.step.runtime
         runtime.forward_pass = None
-        self._hooks.close()
+        for hook in self._hooks:
+            hook.remove()
         self.step.plan.watched |= failure is None
         for name, _ in self.context.prefetched:  # calls that this forward skipped
             runtime.forget_prefetches(runtime.sites[name])

@@ -2,11 +2,12 @@
 
 import itertools
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from . import random_state
 from .feeds import Feed, Feeds, Flight
-from .lanes import Job, Ticket
+from .lanes import NOTHING_TO_DO, Job, Ticket
 from .protocol import PipelineError
 from .runtime import Runtime
 from .schedule import COMMUNICATING, LOADER, MAIN, Row
@@ -18,6 +19,12 @@ _HELD_BACK = 2
 """The batches that `execute_all_batches=False` keeps for the next iterator, as TorchRec does."""
 
 
+def _chains(rows: Sequence[Row]) -> list[tuple[int, list[Row]]]:
+    """Group the rows that follow each other on one lane for one batch."""
+    groups = itertools.groupby(rows, lambda row: (row.lane, row.offset))
+    return [(offset, list(chain)) for (_, offset), chain in groups]
+
+
 class Interpreter:
     def __init__(self, runtime: Runtime, tally: Tally, meters: Meters) -> None:
         self._runtime, self._tally, self._meters = runtime, tally, meters
@@ -27,6 +34,10 @@ class Interpreter:
         awaited = [offset for row in self._schedule.rows for _, offset in row.after]
         self._lead = max(awaited, default=0)
         """How far ahead the batches lie that the main lane waits for within a step."""
+        self._chains = {
+            False: _chains(self._schedule.rows),
+            True: _chains(self._schedule.first_step()),
+        }
         self.feeds = Feeds(runtime, tally)
 
     def run(self, step: Step, feed: Feed) -> tuple[Any, bool]:
@@ -56,9 +67,8 @@ class Interpreter:
             if step.training:
                 looks_on = runtime.options.accumulate > 1 and runtime.options.execute_all_batches
                 step.updater.begin(looks_on and feed.window[1].context.past_end)
-            rows = self._schedule.first_step() if step.first else self._schedule.rows
-            for (_, offset), chain in itertools.groupby(rows, lambda row: (row.lane, row.offset)):
-                self._launch_up_to(step, feed, list(chain), offset)
+            for offset, chain in self._chains[step.first]:
+                self._launch_up_to(step, feed, chain, offset)
                 self._check_buffers(feed)
         except BaseException as error:
             # A batch that failed is over, as in a plain loop. One that was only awaited is not.
@@ -106,9 +116,13 @@ class Interpreter:
 
     def _await_batch(self, step: Step, feed: Feed, position: int, and_load: int) -> None:
         self._launch_up_to(step, feed, [self._ready], position + and_load)
+        if not (ticket := feed.window[position].tickets[self._ready.stage]).done:
+            self._wait(ticket, self._forward)
+
+    def _wait(self, ticket: Ticket, row: Row) -> None:
         start = time.perf_counter()
-        feed.window[position].tickets[self._ready.stage].wait_on_host()
-        self._meters.of(self._forward).waiting += time.perf_counter() - start
+        ticket.wait_on_host()
+        self._meters.of(row).waiting += time.perf_counter() - start
 
     def _launch_up_to(self, step: Step, feed: Feed, rows: list[Row], offset: int) -> None:
         """Launch rows for each batch up to `offset` that lacks them. This also fills a pipeline."""
@@ -118,28 +132,28 @@ class Interpreter:
                 context = options.context_type(index=feed.next_index)
                 feed.window.append(Flight(context, self._schedule, options.free_tensors))
                 feed.next_index += 1
+            flight = feed.window[position]
             for row in rows:
-                self._launch(step, feed, row, feed.window[position])
+                if row.stage not in flight.tickets:
+                    self._launch(step, feed, row, flight)
 
     def _launch(self, step: Step, feed: Feed, row: Row, flight: Flight) -> Ticket:
         runtime = self._runtime
         stage, lane = row.stage, runtime.lanes[row.lane]
-        if stage in flight.tickets:
-            return flight.tickets[stage]
-        needs = [self._launch(step, feed, need, flight) for need in self._schedule.needs[stage]]
+        needs = [
+            flight.tickets.get(need.stage) or self._launch(step, feed, need, flight)
+            for need in self._schedule.needs[stage]
+        ]
         flight.context._is_next = flight is feed.window[0]
-        ticket, job = Ticket(), stage.bind(step, flight.context)
-        if job is None:
-            flight.tickets[stage] = ticket
+        if (job := stage.bind(step, flight.context)) is None:
+            flight.tickets[stage] = NOTHING_TO_DO
             flight.finish(stage)
-            ticket.finish()
-            return ticket
+            return NOTHING_TO_DO
+        ticket = Ticket()
         after = [feed.window[offset].tickets[other] for other, offset in row.after]
-        if not lane.threaded:
-            start = time.perf_counter()
-            for earlier in (*needs, *after):
-                earlier.wait_on_host()  # Ctrl-C here leaves the stage to a later call
-            self._meters.of(row).waiting += time.perf_counter() - start
+        for earlier in () if lane.threaded else (*needs, *after):
+            if not earlier.done:
+                self._wait(earlier, row)  # Ctrl-C here leaves the stage to a later call
         if row.after_main:
             lane.follow_caller()
         if runtime.peers and runtime.peers.take_part(step.training):
@@ -177,9 +191,10 @@ class Interpreter:
                 meter.waiting += time.perf_counter() - start
                 if flight.context.past_end and not row.stage.always:
                     return
-                for name in row.stage.reads:
-                    if streams and writers[name].lane != row.lane:
-                        streams.keep_alive(flight.context._read(name))
+                if streams:
+                    for name in row.stage.reads:
+                        if writers[name].lane != row.lane:
+                            streams.keep_alive(flight.context._read(name))
                 meter.run(job, flight.context, row.stage.writes)
             finally:
                 flight.finish(row.stage)

@@ -1,7 +1,6 @@
 """A lane is a queue of ordered work: a worker thread, a stream, both, or just the caller."""
 
 import atexit
-import contextlib
 import ctypes
 import queue
 import threading
@@ -17,28 +16,40 @@ Job = Callable[[], None]
 class Ticket:
     """The outcome of a job. On a device it carries the event that follows the job's kernels."""
 
+    __slots__ = ("_event", "_open", "_pending", "done", "error")
+
     def __init__(self) -> None:
-        self._done = threading.Event()
+        # A bare lock, held until the end: an Event costs as much as a short stage.
+        self._pending = threading.Lock()
+        self._pending.acquire()
+        self._open = [True]
         self._event: tuple[Streams, Any] | None = None
         self.error: BaseException | None = None
-
-    @property
-    def done(self) -> bool:
-        return self._done.is_set()
+        self.done = False
 
     def finish(
         self, error: BaseException | None = None, event: tuple[Streams, Any] | None = None
     ) -> None:
-        if not self.done:
-            self.error, self._event = error, event
-            self._done.set()
+        try:
+            self._open.pop()  # atomic: the lane and whoever gives up on it may both get here
+        except IndexError:
+            return
+        self.error, self._event, self.done = error, event, True
+        self._pending.release()
 
     def wait_on_host(self, timeout: float | None = None) -> None:
-        self._done.wait(timeout)
+        if self.done:
+            return
+        if timeout is None:
+            with self._pending:
+                return
+        if self._pending.acquire(timeout=timeout):
+            self._pending.release()
 
     def wait(self) -> None:
         """Order the calling thread and its current stream after the job, failed or not."""
-        self._done.wait()
+        if not self.done:
+            self.wait_on_host()
         if self._event is not None:
             streams, event = self._event
             streams.current().wait_event(event)
@@ -47,6 +58,10 @@ class Ticket:
         self.wait()
         if self.error is not None:
             raise self.error
+
+
+NOTHING_TO_DO = Ticket()
+NOTHING_TO_DO.finish()
 
 
 class Lane:
@@ -80,9 +95,10 @@ class Lane:
     def _run(self, job: Job, ticket: Ticket) -> None:
         streams, error = self._streams, None
         try:
-            with (
-                streams.use(self._stream) if streams and self._stream else contextlib.nullcontext()
-            ):
+            if streams and self._stream:
+                with streams.use(self._stream):
+                    job()
+            else:
                 job()
         except BaseException as failure:
             error = failure

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+AS_IT_IS = contextlib.nullcontext()
+
 
 @dataclass(frozen=True)
 class Modes:
@@ -30,14 +32,20 @@ class Modes:
         """A batch loaded during an evaluation may be trained on, so it is no inference tensor."""
         return replace(self, inference=False) if self.inference else self
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        now = Modes.current(self.device_type)
-        if now.threads != self.threads:
+    def applied(self) -> contextlib.AbstractContextManager[None]:
+        """Call it in the `with` statement."""
+        if torch.get_num_threads() != self.threads:
             torch.set_num_threads(self.threads)  # the order of a parallel sum depends on it
-        if now == self:
-            yield
-            return
+        is_default = not (self.inference or self.autocast or torch.is_inference_mode_enabled())
+        if is_default and not torch.is_autocast_enabled(self.device_type):
+            if self.grad == torch.is_grad_enabled():
+                return AS_IT_IS
+        elif Modes.current(self.device_type) == self:
+            return AS_IT_IS
+        return self._switched()
+
+    @contextlib.contextmanager
+    def _switched(self) -> Iterator[None]:
         with (
             torch.inference_mode(self.inference),
             torch.set_grad_enabled(self.grad),

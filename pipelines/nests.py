@@ -30,6 +30,7 @@ class Attribute(NamedTuple):
     name: str
 
 
+_attribute = functools.lru_cache(maxsize=4096)(Attribute)
 Path = tuple[Any, ...]
 
 
@@ -74,9 +75,10 @@ def children(node: Any) -> list[tuple[Any, Any]] | None:
         return list(node.items())
     if layout == "sequence":
         return list(enumerate(node))
-    attributes = dict(vars(node)) if type(node).__dictoffset__ else {}
-    attributes.update((name, getattr(node, name, None)) for name in slots)
-    return [(Attribute(name), child) for name, child in attributes.items()]
+    attributes = vars(node).copy() if type(node).__dictoffset__ else {}
+    for name in slots:
+        attributes[name] = getattr(node, name, None)
+    return list(zip(map(_attribute, attributes), attributes.values(), strict=True))
 
 
 def walk(
@@ -91,7 +93,8 @@ def walk(
         below = None if id(node) in entered or is_leaf(node) else children(node)
         if below:
             entered[id(node)] = node
-            pending.extend(((*path, step), child) for step, child in reversed(below))
+            for step, child in reversed(below):
+                pending.append(((*path, step), child))
 
 
 def tensors(root: Any) -> Iterator[torch.Tensor]:

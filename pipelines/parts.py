@@ -53,6 +53,9 @@ def in_parts(schedule: Schedule, count: int) -> Schedule:
     )
     before = [Row(looking_up, 0, MAIN)]
     before += [row(EXCHANGE, _send_embeddings, at, "", "embeddings", "pooled") for at in parts]
+    # What is for later batches then runs while the first part travels, not beside the lookup.
+    early = schedule.rows[: schedule.rows.index(forward)]
+    before += [old for old in early if old.offset]
     for at in parts:
         before += [
             row(MAIN, _forward, at, "batch sent embeddings", "losses output embedding_edges"),
@@ -62,6 +65,7 @@ def in_parts(schedule: Schedule, count: int) -> Schedule:
     reads = (*forward.stage.reads, *each("batch", "losses", "output"))
     whole = replace(forward.stage, bind=_forward_or_join, reads=reads)
     rest = {
+        **{old.stage: [] for old in early if old.offset},
         forward.stage: [*before, replace(forward, stage=whole)],
         stages.backward: [
             Row(replace(stages.backward, bind=_backward_unless_split), 0, MAIN),

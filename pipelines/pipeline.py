@@ -111,7 +111,7 @@ class TrainPipeline(Generic[In, Out]):
         runtime, interpreter = self._start()
         training = self._trains and self._model.training and self._optimizer is not None
         while True:
-            with self._meters.timing(), self._watched(runtime, training):
+            with self._meters, self._watched(runtime, training):
                 output, is_padding = self._run_batch(
                     runtime, interpreter, dataloader_iter, training
                 )

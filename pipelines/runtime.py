@@ -19,6 +19,7 @@ from .options import Options
 from .patches import MethodPatch
 from .peers import Peers, groups_of
 from .protocol import PipelineError
+from .resting import Resting
 from .schedule import (
     COMMUNICATING,
     EMBEDDINGS,
@@ -109,6 +110,8 @@ class Runtime:
             )
             for name in schedule.lanes
         }
+        only_ids = [name for name in SPARSE_LANES if name in self.lanes] == [IDS]
+        self.resting = Resting() if only_ids and IDS in threaded and not self._group else None
         self.groups: dict[str, dist.ProcessGroup] = {
             name: ranks.new_lane_group(self._group)
             for name in COMMUNICATING

@@ -81,6 +81,14 @@ class Schedule:
             if any(field in each.reads for each in stages)
         }
         """The stages that must be done before a field is released."""
+        self.frees = {
+            each: [
+                (field, self.users[field])
+                for field in dict.fromkeys((*each.reads, *each.writes))
+                if field in self.users
+            ]
+            for each in stages
+        }
 
     def _check(self) -> None:
         moment = {row.stage: (-row.offset, at) for at, row in enumerate(self.rows)}

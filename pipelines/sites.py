@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from . import torchrec_adapter as torchrec
+from .modes import AS_IT_IS
 from .protocol import PipelineError, ShardedModule
 from .ranks import own_group
 
@@ -31,6 +32,7 @@ class Site:
         self.groups = [group for group in self._find_groups() if group and group.size() > 1]
         self.group = self.groups[0] if self.groups else None
         """The ranks that make each call together, or None if this rank is on its own."""
+        self._keys_in_order: list[str] | None = None
         self.is_recomputed = False
         self.generation = 0
         """Goes up when what was looked up ahead is outdated, as by `load_state_dict`."""
@@ -67,7 +69,12 @@ class Site:
 
     def why_keys_mislead(self, arguments: tuple[tuple[Any, ...], dict[str, Any]]) -> str:
         features: Any = next(iter((*arguments[0], *arguments[1].values())), None)
-        if not (self._is_torchrec and (moved := torchrec.moved_key(self.module, features))):
+        if not (self._is_torchrec and torchrec.is_jagged(features)):
+            return ""
+        if features.keys() == self._keys_in_order:
+            return ""
+        if not (moved := torchrec.moved_key(self.module, features)):
+            self._keys_in_order = list(features.keys()) if moved == "" else None
             return ""
         return (
             f"{self.name} was given the keys {features.keys()}, but {moved!r} stood elsewhere at "
@@ -135,10 +142,16 @@ def find_sites(model: nn.Module) -> list[Site]:
     return list(found.values())
 
 
-@contextlib.contextmanager
-def borrowed(sites: Iterable[Site], half: str, group: dist.ProcessGroup | None) -> Iterator[None]:
+def borrowed(
+    sites: Iterable[Site], half: str, group: dist.ProcessGroup | None
+) -> contextlib.AbstractContextManager[None]:
     """Let one half of each module communicate on a lane's own group, for the length of a job."""
-    slots = [slot for site in set(sites) for slot in site.group_slots(half)] if group else []
+    return _swapped(sites, half, group) if group else AS_IT_IS
+
+
+@contextlib.contextmanager
+def _swapped(sites: Iterable[Site], half: str, group: dist.ProcessGroup) -> Iterator[None]:
+    slots = [slot for site in set(sites) for slot in site.group_slots(half)]
     originals = [getattr(*slot) for slot in slots]
     try:
         for slot in slots:

@@ -14,6 +14,7 @@ from .inputs import Arguments, Contents, NamedInput
 from .lanes import Job
 from .plan import Call
 from .protocol import PipelineError
+from .resting import Resting
 from .results import finish_awaitables
 from .schedule import EMBEDDINGS, IDS, stage
 from .sites import borrowed
@@ -23,6 +24,9 @@ from .torchrec_adapter import replica_sync
 
 @stage(reads=("batch",), writes=("sent", "module_contexts", "size_requests"))
 def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
+    if (resting := step.runtime.resting) and resting.takes_batch(step.runtime.sites.values()):
+        context._stays = True
+        return None
     calls, training, modes = step.plan.pipelined(), step.training, step.modes.for_inputs()
     options, lane_group = step.runtime.options, step.runtime.groups.get(IDS)
 
@@ -60,7 +64,9 @@ def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
     return job if calls else None
 
 
-def _wait_for_requests(step: Step, requests: dict[Any, Any], results: dict[Any, Any]) -> Job | None:
+def _wait_for_requests(
+    step: Step, requests: dict[Any, Any], results: dict[Any, Any], resting: Resting | None = None
+) -> Job | None:
     sites, modes = step.runtime.sites, step.modes.for_inputs()
     lane_group = step.runtime.groups.get(IDS)
 
@@ -68,18 +74,24 @@ def _wait_for_requests(step: Step, requests: dict[Any, Any], results: dict[Any, 
         with modes.applied(), borrowed((sites[name] for name, _ in requests), "input", lane_group):
             for key in list(requests):
                 results[key] = requests.pop(key).wait()
+        if resting and results:
+            resting.note_batch()
 
     return job if sites else None
 
 
 @stage(reads=("size_requests",), writes=("id_requests",))
 def send_ids(step: Step, context: TrainPipelineContext) -> Job | None:
+    if context._stays:
+        return None
     return _wait_for_requests(step, context.size_requests, context.id_requests)
 
 
 @stage(reads=("id_requests",), writes=("dist_inputs",))
 def receive_ids(step: Step, context: TrainPipelineContext) -> Job | None:
-    return _wait_for_requests(step, context.id_requests, context.dist_inputs)
+    if context._stays:
+        return None
+    return _wait_for_requests(step, context.id_requests, context.dist_inputs, step.runtime.resting)
 
 
 @stage(reads=("dist_inputs", "module_contexts"), writes=("prefetched",))

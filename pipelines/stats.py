@@ -1,8 +1,7 @@
 """Where a pipeline's time and memory go."""
 
-import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,10 +24,9 @@ _ADVICE = {
     "forward": "Nothing waits for a lane. Call accelerate(model), or make the dense part cheaper.",
     "optimizer": "Nothing waits for a lane. Try accumulate=, a fused optimizer, or Fused.",
 }
-_BLOCKED = (
-    "It waits for other ranks, or for a core. Pass micro_batches=4 to hide the exchange exactly, "
-    "or use SemiSync; if one rank is slow, see its stats()."
-)
+_BLOCKED = "It waits for other ranks, or for a core. "
+_HIDE = "Pass micro_batches=4 to hide the exchange exactly, or use SemiSync."
+_HIDDEN = "The exchange has its lane, so try accumulate= for fewer all-reduces, or a smaller dim."
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,10 @@ class Meter:
         is_profiled = torch.autograd.profiler._is_profiler_enabled
         start, computed = time.perf_counter(), time.thread_time()
         try:
-            with torch.profiler.record_function(self._label) if is_profiled else _NO_LABEL:
+            if is_profiled:
+                with torch.profiler.record_function(self._label):
+                    job()
+            else:
                 job()
         finally:
             self._computing += time.thread_time() - computed
@@ -118,9 +119,6 @@ class Meter:
         return StageStats(
             name, lane, self.runs, self.busy, self.waiting, self.held, max(0, blocked)
         )
-
-
-_NO_LABEL = contextlib.nullcontext()
 
 
 def _bytes_of(results: Any) -> int:
@@ -143,13 +141,11 @@ class Meters:
             self._by_stage[row.stage.name] = Meter(row, self.timeline)
         return self._by_stage[row.stage.name]
 
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._seconds += time.perf_counter() - start
+    def __enter__(self) -> None:
+        self._entered = time.perf_counter()
+
+    def __exit__(self, *failure: object) -> None:
+        self._seconds += time.perf_counter() - self._entered
 
     def reading(self, has_peers: bool) -> Stats:
         stages = tuple(meter.reading() for meter in self._by_stage.values() if meter.runs)
@@ -167,7 +163,9 @@ class Meters:
         advice = _ADVICE.get(worst.name) or _ADVICE.get(worst.lane) or _ADVICE["forward"]
         blocked = sum(stage.blocked_seconds for stage in own)
         if has_peers and blocked > max(waiting, 2 * _WORTH_SAYING * self._seconds):
-            worst, advice = max(own, key=lambda stage: stage.blocked_seconds), _BLOCKED
+            worst = max(own, key=lambda stage: stage.blocked_seconds)
+            is_hidden = any(stage.lane in (EXCHANGE, EMBEDDINGS) for stage in stages)
+            advice = _BLOCKED + (_HIDDEN if is_hidden else _HIDE)
         return Stats(stages, self._seconds, waiting, worst.name, advice)
 
 

@@ -1,8 +1,7 @@
 """What the stages of one `progress` call work with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -15,8 +14,7 @@ if TYPE_CHECKING:
     from .updater import Updater
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """Jobs for worker threads take what they need from it, and do not keep it: it leads back to
     the pipeline, which could then never be collected."""
 

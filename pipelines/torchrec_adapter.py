@@ -4,6 +4,7 @@ TorchRec is never imported here: if an object of its making exists, its module i
 """
 
 import dataclasses
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -31,7 +32,12 @@ def _loaded(module: str, name: str) -> Any:
 
 
 def _is(value: Any, module: str, name: str) -> bool:
-    return _loaded(module, name) in type(value).__mro__
+    return _derives(type(value), module, name)  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=4096)
+def _derives(kind: type, module: str, name: str) -> bool:
+    return _loaded(module, name) in kind.__mro__
 
 
 def is_jagged(value: Any) -> bool:
@@ -42,7 +48,7 @@ def jagged_parts(jagged: Any) -> tuple[dict[str, Any], list[str]]:
     """Return what defines a KeyedJaggedTensor, and the parts that it may still fill in itself."""
     inverse_keys, inverse_indices = jagged._inverse_indices or ((), None)
     parts = {
-        "keys": repr((list(jagged._keys), list(inverse_keys))),
+        "keys": "\0".join([*jagged._keys, "", *inverse_keys]),
         "values": jagged._values,
         "weights": jagged._weights,
         "lengths": jagged._lengths,
@@ -67,7 +73,7 @@ def jagged_contents(jagged: Any) -> list[Any]:
 
 
 def moved_key(module: Any, features: Any) -> str | None:
-    """Return a key that is not where the module's first call had it."""
+    """Return a key that is not where the module's first call had it, "", or None if unknown."""
     for inner in ("_managed_collision_collection", "_embedding_bag_collection"):
         module = module._modules.get(inner, module)
     if not (is_jagged(features) and getattr(module, "_input_dists", None)):
@@ -85,7 +91,7 @@ def moved_key(module: Any, features: Any) -> str | None:
     for name, place in zip(names, module._features_order or range(len(names)), strict=False):
         if (place >= len(keys) or keys[place] != name) and name in keys:
             return str(name)
-    return None
+    return ""
 
 
 def is_awaitable(value: Any) -> bool:
@@ -131,6 +137,11 @@ def process_groups(module: Any) -> list[dist.ProcessGroup | None]:
     if (env := getattr(module, "_env", None)) is None:
         return [dist.group.WORLD]
     return [getattr(env, name, None) for name in ("process_group", "sharding_pg", "replica_pg")]
+
+
+def has_own_input_dist(module: Any) -> bool:
+    origin = getattr(getattr(module.input_dist, "__func__", None), "__module__", None)
+    return origin in (_BAGS[0], _SEQUENCES[0])
 
 
 def can_switch_groups(module: nn.Module) -> bool:

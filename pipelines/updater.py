@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from .data_parallel import Replicas, reshard
 from .failures import on_every_rank
 from .freezing import Freezing
 from .gradients import DenseGradients, squared_norm, tell_scaler
+from .modes import AS_IT_IS
 from .options import Options
 from .protocol import PipelineError
 from .sites import find_sites
@@ -118,26 +118,29 @@ class Updater:
         self.closes = is_last_of_epoch or self.window.batches + 1 >= self._options.accumulate
         self._is_begun = self._has_part_gradients = False
 
-    def round_lookup(self) -> contextlib.ExitStack:
+    def round_lookup(self) -> contextlib.AbstractContextManager[Any]:
         return self._replicas_scope(self.closes)
 
-    def _replicas_scope(self, averages: bool) -> contextlib.ExitStack:
+    def _replicas_scope(self, averages: bool) -> contextlib.AbstractContextManager[Any]:
         if not self._is_begun:
             self._is_begun = True
             self.replicas.begin_batch()
-        return self.replicas.round_forward(averages)
+        return AS_IT_IS if averages else self.replicas.without_averaging()
 
-    @contextlib.contextmanager
-    def round_forward(self, training: bool, context: TrainPipelineContext) -> Iterator[None]:
+    def round_forward(
+        self, training: bool, context: TrainPipelineContext
+    ) -> contextlib.AbstractContextManager[Any]:
+        """Call it in the `with` statement."""
         options, (part, parts) = self._options, context._place
+        if training and self._weighs:
+            self._rows = context._rows or (options.count_rows or count_rows)(context.batch)
+        scope = self._replicas_scope(self.closes and part == parts - 1) if training else AS_IT_IS
+        if not options.autocast:
+            return scope
         with contextlib.ExitStack() as scopes:
-            if training and self._weighs:
-                self._rows = context._rows or (options.count_rows or count_rows)(context.batch)
-            if training:
-                scopes.enter_context(self._replicas_scope(self.closes and part == parts - 1))
-            if options.autocast:
-                scopes.enter_context(torch.autocast(options.device.type, options.autocast))
-            yield
+            scopes.enter_context(scope)
+            scopes.enter_context(torch.autocast(options.device.type, options.autocast))
+            return scopes.pop_all()
 
     def _is_mean(self, losses: torch.Tensor) -> bool:
         options = self._options
