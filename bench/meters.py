@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
+from embedline.models.kernels.memory import release_spare
 from embedline.pipelines.gradients import local_part
 from embedline.pipelines.sites import is_fused
 
@@ -66,7 +67,8 @@ class PeakMemory:
         self._on_gpu = device.type == "cuda"
         self._peaks: list[float] = []
         if not self._on_gpu:
-            ctypes.CDLL(None).malloc_trim(0)  # else a run would reuse pages freed by the last one
+            release_spare()  # else a run would reuse pages freed by the last one
+            ctypes.CDLL(None).malloc_trim(0)
         self._reset()
         self._baseline = self._peak()
 

@@ -13,6 +13,7 @@ from torch import nn
 from embedline.pipelines.patches import never_compiled
 
 from .kernels.bags import Feature, Shape, pooled_bags
+from .kernels.memory import release_spare
 from .keyed import KeyedEmbeddings
 from .storage.cache import CacheStats, RowCache
 from .storage.disk import DiskFile
@@ -183,7 +184,8 @@ class EmbeddingTables(nn.Module, Owner):
             cache.flush()
 
     def close(self) -> None:
-        """Flush, and give up caches and files until the next use."""
+        """Flush, and give up caches, files and spare memory until the next use."""
+        release_spare()
         for cache in self._caches().values():
             cache.close()
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .kernels.memory import empty
+
 
 class Exchange:
     """Starts when it is made. `pooled` has all ranks' rows, in rank order."""
@@ -44,7 +46,9 @@ class _Route:
 
     def start(self, values: torch.Tensor, backwards: bool) -> None:
         coming, going = reversed(self._sizes) if backwards else self._sizes
-        target, source = values.new_empty(sum(coming)), values.detach().contiguous().view(-1)
+        is_usual = values.is_cpu and values.dtype == torch.float32
+        target = empty([sum(coming)]) if is_usual else values.new_empty(sum(coming))
+        source = values.detach().contiguous().view(-1)
         work = dist.all_to_all_single(target, source, coming, going, self._group, async_op=True)
         self._pending = work, target
 

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from embedline.pipelines.lanes import on_worker_thread
+
 from .kernels import lookup, plain_torch, update
 from .kernels.bags import Bags, Feature, single_bags
+from .kernels.native import torch_has_every_core
 from .kernels.sort import Runs, sort_by_row, spread
 from .storage.cache import Lease, RowCache
-from .storage.store import Store
+from .storage.store import CPU, Store
 from .table_optimizer import TableOptimizer
 
 _NUMBA = SimpleNamespace(
@@ -42,7 +45,10 @@ class Request:
         return self._runs
 
     def sort_ahead(self) -> None:
-        if torch.is_grad_enabled() or any(isinstance(store, RowCache) for store in self.stores):
+        # With no core to spare, a lane's sort would hold up torch's threads. Backward has them all.
+        competes = on_worker_thread() and self.stores[0].device == CPU and torch_has_every_core()
+        has_cache = any(isinstance(store, RowCache) for store in self.stores)
+        if has_cache or (torch.is_grad_enabled() and not competes):
             self.runs()
 
     def acquire(self) -> dict[int, Lease]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from .memory import empty
 from .native import floats, inline, kernel, prefetch, run, take_turn, threads_for
 from .vectors import WIDTH, load, multiply_add, repeat, store, total
 
@@ -57,7 +58,7 @@ class Fused(torch.autograd.Function):
         layout, sources = ctx.layout, [source.contiguous() for source in ctx.saved_tensors]
         if torch.is_grad_enabled():  # create_graph=True
             return None, *_differentiable_gradients(layout, sources, grad)
-        grads = [torch.empty_like(source) for source in sources]
+        grads = [empty(source.shape) for source in sources]
         addresses = _addresses(layout, sources), _addresses(layout, grads)
         threads = threads_for(layout.rows * layout.dim * len(layout.places))
         run(_backward, threads, *addresses, layout.dim, grad.detach().contiguous().numpy())

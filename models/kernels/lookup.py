@@ -7,9 +7,11 @@ import numpy as np
 import torch
 
 from .bags import BAGS, FIRST_BAG, OUTPUT, TABLE, Bags
+from .memory import empty
 from .native import floats, kernel, prefetch, run, take_turn, threads_for
+from .vectors import WIDTH, add, load, repeat, store
 
-_AHEAD = 16
+_AHEAD = 48
 """How many ids ahead a row is asked for, to hide the latency of memory."""
 _CHUNK = 512
 
@@ -24,7 +26,7 @@ def lookup(
     bags: Bags, slots: np.ndarray, scales: np.ndarray, weights: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     """`slots` holds, for each id, its row in `weights`: the id itself, or its place in a cache."""
-    output = torch.empty(bags.output_shape, dtype=torch.float32, device="cpu")
+    output = empty(bags.output_shape)
     arguments = bags.features, bags.offsets, slots, scales, addresses(weights)
     threads = threads_for(bags.work + output.numel())
     run(_lookup, threads, *arguments, output.data_ptr(), bags.stride)
@@ -48,6 +50,15 @@ def _lookup(
         for bag in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, feature[BAGS])):
             total = floats(output, column + bag * stride, dim)
             prefetch(output, column + (bag + 4) * stride, dim)
+            if dim % WIDTH == 0 and not len(scales):  # the same sums, but in registers
+                start, stop = offsets[first + bag], offsets[first + bag + 1]
+                for part in range(0, dim, WIDTH):
+                    vector = repeat(np.float32(0))
+                    for position in range(start, stop):
+                        prefetch(table, slots[min(position + _AHEAD, end - 1)] * dim + part, WIDTH)
+                        vector = add(vector, load(table, slots[position] * dim + part))
+                    store(output, column + bag * stride + part, vector)
+                continue
             for d in range(dim):
                 total[d] = 0
             for position in range(offsets[first + bag], offsets[first + bag + 1]):

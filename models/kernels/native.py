@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,10 @@ def claim_a_core() -> None:
     if not hasattr(_this_thread, "has_team"):
         _this_thread.has_team = True
         torch.ones(1 << 17, device="cpu")  # large enough to run in parallel
+
+
+def torch_has_every_core() -> bool:
+    return torch.get_num_threads() >= max(2, len(os.sched_getaffinity(0)))
 
 
 def threads_for(work: int) -> int:

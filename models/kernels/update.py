@@ -11,9 +11,10 @@ from ..table_optimizer import NAMES, TableOptimizer
 from .lookup import addresses
 from .native import floats, inline, kernel, prefetch, run, take_turn, threads_for
 from .sort import Runs
+from .vectors import WIDTH, add, load, repeat, store
 
 _SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _STORE = range(5)
-_ROWS_AHEAD, _ENTRIES_AHEAD = 8, 12
+_ROWS_AHEAD, _ENTRIES_AHEAD = 16, 24
 _CHUNK = 2048
 
 
@@ -117,8 +118,18 @@ def _update(
             coming = slots[min(at + _ROWS_AHEAD, end - 1)]
             prefetch(weight, coming * dim, dim)
             prefetch(state, coming * width, width)
-            for d in range(dim):
-                total[d] = 0
+            if dim % WIDTH == 0 and not len(scales):  # the same sums, but in registers
+                for column in range(0, dim, WIDTH):
+                    vector = repeat(np.float32(0))
+                    for each in range(entry, np.int64(ends[at])):
+                        later = np.int64(sources[min(each + _ENTRIES_AHEAD, last_entry)])
+                        prefetch(grad, later + column, WIDTH)
+                        vector = add(vector, load(grad, np.int64(sources[each]) + column))
+                    store(np.int64(scratch.ctypes.data), column, vector)
+                entry = np.int64(ends[at])
+            else:
+                for d in range(dim):
+                    total[d] = 0
             while entry < ends[at]:
                 prefetch(grad, np.int64(sources[min(entry + _ENTRIES_AHEAD, last_entry)]), dim)
                 part = floats(grad, np.int64(sources[entry]), dim)

@@ -63,6 +63,14 @@ def repeat(typing: Any, value: Any) -> Any:
 
 
 @intrinsic
+def add(typing: Any, left: Any, right: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fadd(*arguments)
+
+    return _VECTOR(_VECTOR, _VECTOR), generate
+
+
+@intrinsic
 def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _call(builder, "fmuladd", _IR, list(arguments))

@@ -1,17 +1,15 @@
 """What the kernels see of a table, and the simplest case: all of it in memory."""
 
 import contextlib
-import mmap
-import os
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ..kernels.bags import Shape
+from ..kernels.memory import HUGE_PAGE, huge_pages
 from .initial import draw_table
 
-_HUGE_PAGE = 2 << 20
 CPU = torch.device("cpu")
 
 
@@ -37,12 +35,9 @@ class Store:
 def zeros(rows: int, width: int) -> torch.Tensor:
     """Return memory that is claimed at first touch, in huge pages: random rows miss the TLB."""
     with torch.inference_mode(False):
-        if 4 * rows * width < _HUGE_PAGE:
+        if 4 * rows * width < HUGE_PAGE:
             return torch.zeros(rows, width, dtype=torch.float32, device=CPU)
-        memory = mmap.mmap(-1, 4 * rows * width, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.from_numpy(np.frombuffer(memory, np.float32).reshape(rows, width))
+        return torch.from_numpy(huge_pages(rows * width).reshape(rows, width))
 
 
 def require_memory(name: str, size: int, fix: str) -> None:

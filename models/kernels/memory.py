@@ -1,0 +1,56 @@
+"""Memory for tables, and for a step's large tensors."""
+
+import math
+import mmap
+import os
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+HUGE_PAGE = 2 << 20
+_SMALLEST, _LARGEST = 2 * HUGE_PAGE, 256 << 20
+_spare: deque[np.ndarray] = deque(maxlen=4)
+
+
+def huge_pages(count: int) -> np.ndarray:
+    """Return float32 zeros that are claimed at first touch, in huge pages if the system agrees."""
+    memory = mmap.mmap(-1, 4 * count, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.float32)
+
+
+def empty(shape: Sequence[int]) -> torch.Tensor:
+    """Return float32 on the CPU. A large block is used again once its tensor is gone.
+
+    malloc often gives such a block back after each step, and then faults on every page of the next.
+    """
+    count = math.prod(shape)
+    if not _SMALLEST <= 4 * count <= _LARGEST:
+        return torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
+    block = _take_spare(count)
+    if block is None:
+        block = huge_pages(-(-4 * count // HUGE_PAGE) * HUGE_PAGE // 4)
+    values = block[:count].reshape(shape)
+    weakref.finalize(values, _spare.append, block).atexit = False
+    return torch.from_numpy(values)
+
+
+def _take_spare(count: int) -> np.ndarray | None:
+    """It takes no lock, since the garbage collector may return a block at any moment."""
+    for _ in range(len(_spare)):
+        try:
+            block = _spare.pop()
+        except IndexError:
+            break
+        if count <= len(block) < 1.5 * count:
+            return block
+        _spare.appendleft(block)
+    return None
+
+
+def release_spare() -> None:
+    _spare.clear()
