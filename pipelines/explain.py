@@ -7,7 +7,7 @@ from torch import nn
 
 from .plan import Call, Plan
 from .runtime import Runtime
-from .schedule import EMBEDDINGS, EXCHANGE, IDS, LOADER, MAIN, PREFETCH
+from .schedule import EMBEDDINGS, EXCHANGE, LOADER, MAIN, PREFETCH
 from .sites import find_sites
 
 
@@ -50,13 +50,16 @@ class CallReport:
 class Explanation(list[CallReport]):
     """A list of calls that prints as a report. `lanes` says where each lane runs."""
 
-    def __init__(self, calls: Iterable[CallReport], lanes: dict[str, str]) -> None:
+    def __init__(
+        self, calls: Iterable[CallReport], lanes: dict[str, str], _rests: bool = False
+    ) -> None:
         super().__init__(calls)
-        self.lanes = lanes
+        self.lanes, self._rests = lanes, _rests
 
     def __repr__(self) -> str:
         lines = [str(call) for call in self] or ["The model has no sharded module."]
-        return "\n".join([*lines, *(f"lane {name}: {at}" for name, at in self.lanes.items())])
+        lines += [f"lane {name}: {at}" for name, at in self.lanes.items()]
+        return "\n".join(lines + ["The ids lane rests: it has nothing to hide."] * self._rests)
 
 
 def explain(
@@ -77,7 +80,7 @@ def explain(
     )
     if EXCHANGE in lanes and plans[True].why_whole:
         lanes[EXCHANGE] = f"unused (no batch is split: {plans[True].why_whole})"
-    return Explanation(calls, lanes)
+    return Explanation(calls, lanes, bool(runtime and runtime.resting and runtime.resting.left))
 
 
 def _report(call: Call, plan: Plan, training: bool, runtime: Runtime) -> CallReport:
@@ -100,8 +103,6 @@ def _place(name: str, runtime: Runtime) -> str:
     threaded = runtime.lanes[name].threaded
     if runtime.streams:
         return "thread and stream" if threaded else "stream"
-    if name == IDS and runtime.resting and runtime.resting.left:
-        return "thread (resting: it has nothing to hide)"
     if threaded:
         return "thread"
     why = runtime.why_no_threads

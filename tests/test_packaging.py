@@ -43,10 +43,10 @@ def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT, source, ignore=ignored)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        packed = {name for name in wheel.namelist() if name.endswith(".py")}
+        packed = {name for name in wheel.namelist() if name.endswith((".py", ".css"))}
         wheel.extractall(tmp_path / "site")
     modules = {path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
-    assert packed == {f"embedline/{module}" for module in modules}
+    assert packed == {f"embedline/{module}" for module in (*modules, "bench/page.css")}
     assert (
         "embedline = embedline.cli:main"
         in next(tmp_path.glob("site/*/entry_points.txt")).read_text()

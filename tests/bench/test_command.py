@@ -1,14 +1,17 @@
 """The benchmark, end to end and tiny. No test asserts a speed."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
 from embedline.bench import launch
 from embedline.bench.settings import BenchError
 from embedline.cli import main
-from tests.support.commands import TORCHRUN, python
+from tests.support.commands import ROOT, TORCHRUN, python
 
 SCRIPT = "bench/pipeline_bench.py"
 TINY = "--rows 50 --dim 8 --batch-size 16 --top-mlp 8 --steps 3 --warmup 1 --rounds 1".split()  # noqa: SIM905
@@ -58,12 +61,25 @@ def test_under_torchrun():
     assert list(rows) == ["plain loop", *OURS] and report["baseline"] == "plain loop"
 
 
-def test_own_model_and_batches_over_a_slow_link():
+@pytest.fixture
+def namespaces():
     try:
         with launch._link(2):
             pass
     except BenchError as error:
         pytest.skip(str(error))
+
+
+def test_on_two_hosts(namespaces):
+    flags = "--model=dlrm", "--tables=2", "--no-peers", "--micro-batches=2", "--json"
+    command = ["bench/two_hosts.sh", SCRIPT, *TINY, *flags]
+    environment = {**os.environ, "PYTHON": sys.executable, "GBIT": "2", "CUDA_VISIBLE_DEVICES": ""}
+    report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment, timeout=140))
+    assert report["ok"] and report["settings"]["workload"]["ranks"] == 2
+    assert {at for row in report["results"][1:] for at in row["lanes"].values()} == {"thread"}
+
+
+def test_own_model_and_batches_over_a_slow_link(namespaces):
     report, rows = bench("--model", "examples/custom_module.py:factory", "--workload", "slow-link")
     assert report["ok"]
     assert rows["TrainPipelineSemiSync"]["calls"][0]["ahead"] == ["input_dist", "lookup"]
@@ -112,6 +128,13 @@ def test_a_rank_that_dies_ends_the_run(tmp_path):
         ("--model resnet", "or module:factory"),
         ("--steps 0", "whole number of 1 or more"),
         ("--pipelines fast", "not one of base"),
+        ("--compare missing.json", "cannot read missing.json"),
+        ("--compare README.md", "is no report"),
+        ("--compare README.md --report README.md", "is the file of --compare"),
+        ("--sweep colour=1,2", "SIZE=A,B"),
+        ("--sweep tables=1,2 --trace out.json", "has no --trace"),
+        ("--micro-batches 2 --pipelines semi-sync", "needs sparse-dist"),
+        ("--own-stack --accelerate", "takes no"),
     ],
 )
 def test_mistakes_get_a_message(flags, message, capfd):

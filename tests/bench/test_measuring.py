@@ -28,6 +28,7 @@ def run(name, source, rounds, loss=0.5):
         "pipeline": pipeline,
         "free_tensors": True,
         "variant": "",
+        "micro_batches": 1,
         "rounds": results,
     }
 

@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 
+from embedline import models
 from embedline.cli import main
 from embedline.models import Metrics
 from embedline.models.heads import registry
@@ -92,6 +93,20 @@ def test_the_same_input_and_seed_give_the_same_result(flags, folder):
     assert train(f"--epochs 2 --out run {flags}", "saved.csv.gz")["epochs"] == expected
     assert len(scores()) == 600 and not list(folder.glob("run/tables*"))
     assert train("--epochs 2 --seed 1")["epochs"] != expected
+
+
+def test_micro_batches_and_compiling_change_only_the_rounding(monkeypatch):
+    compiled, compile_dense = [], models.compile_dense
+
+    def backend(graph, inputs):
+        compiled.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(models, "compile_dense", lambda m: compile_dense(m, backend=backend))
+    expected = train("--epochs 1")["valid"]["loss"]
+    for flags in ("--micro-batches 4", "--compile --out run"):
+        assert train(f"--epochs 1 {flags}")["valid"]["loss"] == pytest.approx(expected, rel=1e-4)
+    assert compiled and len(scores()) == 600
 
 
 @pytest.mark.parametrize("pipeline", ["sparse-dist", "semi-sync"])

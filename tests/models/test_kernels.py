@@ -24,7 +24,7 @@ seeded = settings(max_examples=30, derandomize=True, deadline=None, database=Non
 
 
 @st.composite
-def cases(draw, dims=(1, 3, 8, 20, 64), poolings=("sum", "mean")):
+def cases(draw, dims=(1, 3, 8, 20, 64, 128), poolings=("sum", "mean")):
     tables = [
         Table(
             f"t{n}",

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from embedline.bench import torchrec_adapter
 from embedline.models import DLRM, DCNv2, Table, TableOptimizer, make_optimizer, shard
 from embedline.models.torchrec_adapter import bag_collection
 from embedline.readers import synthetic_batches
@@ -34,6 +35,21 @@ def test_dlrm_is_the_dot_product_of_every_pair():
     torch.testing.assert_close(output.logits, expected)
     odds = torch.where(batch.labels == 1, expected.sigmoid(), 1 - expected.sigmoid())
     torch.testing.assert_close(loss, -odds.log().mean())
+
+
+def test_dlrm_is_the_network_that_the_benchmark_sets_it_against():
+    tables = [Table("a", 30, 8), Table("b", 20, 8), Table("c", 9, 8)]
+    ours = DLRM(bag_collection(tables, None), top_mlp=(6, 5))
+    theirs = torchrec_adapter.dlrm(tables, 13, (6, 5)).to_empty(device="cpu")
+    for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert mine.shape == other.shape
+        other.data.copy_(mine)
+    theirs.model.inter_arch.triu_indices = torch.triu_indices(4, 4, offset=1)
+    batch = next(synthetic_batches(tables, 16, ids_per_bag=2))
+    losses = [model(batch)[0] for model in (ours, theirs)]
+    torch.autograd.backward(losses)
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (ours, theirs)))
 
 
 def test_dcn_is_a_stack_of_low_rank_crosses():
