@@ -14,14 +14,16 @@ bench: $(READY)
 	@$(BIN)/python bench/pipeline_bench.py $(ARGS)
 
 # Two files at a time: many tests wait for a process to start, or for another rank.
-PYTEST_FLAGS := -n 2 --dist loadfile --no-loadscope-reorder
+# Threads that spin would take the cores from the other tests.
+PYTEST = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest -q \
+	-n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 test: $(READY)
-	$(BIN)/python -m pytest -q $(PYTEST_FLAGS) $(ARGS)
+	$(call PYTEST,$(BIN))
 
 # The same tests on the newest releases, on a CPU, in an environment of their own.
 NEWEST := .venv-newest
 test-newest: $(NEWEST)/.ready
-	$(NEWEST)/bin/python -m pytest -q $(PYTEST_FLAGS) $(ARGS)
+	$(call PYTEST,$(NEWEST)/bin)
 
 $(NEWEST)/.ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(NEWEST)

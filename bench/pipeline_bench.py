@@ -1,6 +1,7 @@
 """Compare the pipelines' speed and memory: `python bench/pipeline_bench.py --help`."""
 
 import argparse
+import gc
 import importlib.util
 import os
 import sys
@@ -26,6 +27,7 @@ def main() -> int:
             "environment, or activate the one that it built: `. .venv/bin/activate`."
         )
     if sys.argv[1:2] == ["--worker"]:
+        gc.disable()  # it only slows the imports; the worker turns it on again
         from embedline.bench import worker
 
         return worker.main(Path(sys.argv[2]))

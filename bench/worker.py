@@ -58,6 +58,7 @@ class Pass:
         settings = self._settings
         # The first run in a process pays for page faults and code generation.
         self._run(PLAIN, Clock, min(settings.steps, 10))
+        _freeze_libraries()
         if settings.workload.loader_wait:
             step = statistics.median(self._run(PLAIN, Clock, settings.steps)["readings"])
             self._loader_seconds = settings.workload.loader_wait * step / 1000
@@ -88,6 +89,7 @@ class Pass:
     def memory(self) -> dict[str, Any]:
         for contender in self._contenders[:2]:  # loads the libraries and kernels
             self._run(contender, PeakMemory, 1, may_fail=contender is not PLAIN)
+        _freeze_libraries()
         return {
             "runs": self._take_turns("memory", PeakMemory, self._settings.memory_steps, rounds=1)
         }
@@ -134,10 +136,8 @@ class Pass:
         running: Any = None,
     ) -> dict[str, Any]:
         """Run one contender on a fresh subject. Each reading is the worst rank's."""
-        gc.unfreeze()
         gc.collect()
         with self._subjects.build(contender.variant) as subject:
-            gc.freeze()  # a full collection takes as long as several steps, and hits whoever is on
             dist.barrier(self._control)
             try:
                 meter = make_meter(self._device)
@@ -193,6 +193,12 @@ class Pass:
         return result
 
 
+def _freeze_libraries() -> None:
+    """A collection of their objects takes as long as several steps, and hits whoever is on."""
+    gc.collect()
+    gc.freeze()
+
+
 def _environment(device: torch.device) -> dict[str, Any]:
     packages = {"torch": str(torch.__version__)}
     for name in ("torchrec", "fbgemm-gpu", "fbgemm-gpu-cpu"):
@@ -238,6 +244,8 @@ def main(job: Path) -> int:
     order, rank = json.loads(job.read_text()), os.environ["RANK"]
     settings = Settings.from_json(order["settings"])
     torchrec_adapter.quieten()
+    gc.freeze()
+    gc.enable()
     try:
         run = Pass(settings, _start_rank(settings, job), order["loader_seconds"] or 0, job.parent)
         result = getattr(run, order["pass"])()

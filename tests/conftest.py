@@ -1,3 +1,4 @@
+import signal
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,10 @@ import torch
 from tests.support.ranks import Ranks
 
 pytest.register_assert_rewrite("tests.support.loops")
+
+
+def pytest_configure():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
 
 
 def pytest_collection_modifyitems(items):

@@ -58,7 +58,8 @@ def test_the_wheel_holds_every_module_and_runs_outside_the_checkout(tmp_path):
     )
     code = "import sys, embedline.cli as cli; print(cli.__file__); sys.exit(cli.main())"
     command = "-c", code, "bench", "--rows=50", "--tables=2", "--steps=2", "--rounds=1"
-    outside = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
+    # This copy compiles its kernels anew, which is quicker without optimising.
+    outside = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site"), "NUMBA_OPT": "0"}
     output = python(*command, **outside).stdout
     assert output.startswith(str(tmp_path / "site")) and "model dlrm" in output
     assert output.count("| Runtime (P90): ") == 5
