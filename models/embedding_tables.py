@@ -143,7 +143,7 @@ class EmbeddingTables(nn.Module, Owner):
             raise ValueError(f"The batch lacks the feature {missing[0]!r}. It has {list(places)}.")
         return [places[name] for name in names]
 
-    def _prepare(self, ctx: CallState, features: Any) -> Any:
+    def _prepare(self, ctx: CallState, features: Any, is_private: bool = False) -> Any:
         """Check the ids and sort them by row: all that can be done without the weights."""
         ids, lengths = features.values().cpu().numpy(), features.lengths().cpu().numpy().ravel()
         ctx.requests = []
@@ -158,9 +158,11 @@ class EmbeddingTables(nn.Module, Owner):
             if served:
                 places = self._places(features, [feature.name for feature in served])
                 shapes = [store.shape for store in stores]
-                bags = pooled_bags(shapes, served, places, ids, lengths, features.stride())
+                bags = pooled_bags(
+                    shapes, served, places, ids, lengths, features.stride(), is_private
+                )
                 ctx.requests.append((request := Request(stores, bags), served))
-                request.sort_ahead()
+                request.sort_ahead(features.weights_or_none() is not None)
         return features
 
     def _pool(self, ctx: CallState, features: Any) -> KeyedEmbeddings:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .kernels.memory import empty
+from .kernels.memory import empty, retire
 
 
 class Exchange:
@@ -67,6 +67,7 @@ class _Send(torch.autograd.Function):
     def forward(ctx: Any, pooled: torch.Tensor, route: _Route, divisor: int) -> torch.Tensor:
         ctx.route, ctx.shape, ctx.divisor = route, pooled.shape, divisor
         route.start(pooled, backwards=False)
+        retire(pooled)  # it would lie idle through the dense step, which has the peak
         return pooled.new_empty(0)
 
     @staticmethod

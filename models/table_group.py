@@ -36,20 +36,22 @@ class Request:
 
     def __init__(self, stores: Sequence[Store], bags: Bags) -> None:
         self.stores, self.bags = stores, bags
+        self._has_cache = any(isinstance(store, RowCache) for store in stores)
         self._runs: Runs | None = None
         self._leases: dict[int, Lease] | None = None
 
-    def runs(self) -> Runs:
-        if self._runs is None:
-            self._runs = sort_by_row(self.bags)
-        return self._runs
+    def runs(self, is_scaled: bool = False) -> Runs:
+        """Only caches, and ids with a factor each, need the positions."""
+        runs = self._runs
+        if runs is None or (is_scaled and len(runs.positions) < len(runs.sources)):
+            runs = self._runs = sort_by_row(self.bags, is_scaled or self._has_cache)
+        return runs
 
-    def sort_ahead(self) -> None:
+    def sort_ahead(self, is_weighted: bool) -> None:
         # With no core to spare, a lane's sort would hold up torch's threads. Backward has them all.
         competes = on_worker_thread() and self.stores[0].device == CPU and torch_has_every_core()
-        has_cache = any(isinstance(store, RowCache) for store in self.stores)
-        if has_cache or (torch.is_grad_enabled() and not competes):
-            self.runs()
+        if self._has_cache or (torch.is_grad_enabled() and not competes):
+            self.runs(is_weighted or self.bags.has_means)
 
     def acquire(self) -> dict[int, Lease]:
         """Bring the rows of cached tables in, and keep them until `release()`."""
@@ -79,14 +81,16 @@ class Request:
         slots = self.bags.ids.copy() if leases else self.bags.ids
         for table, lease in leases.items():
             runs = self.runs()
-            spread(lease.slots, runs.first[table], runs.ends[runs.of(table)], runs.positions, slots)
+            ends = runs.ends[runs.of(table)]
+            spread(lease.slots, runs.first_entry[table], ends, runs.positions, slots)
         return slots
 
-    def runs_without(self, frozen: Collection[str]) -> Runs:
+    def runs_without(self, frozen: Collection[str], scales: np.ndarray) -> Runs:
+        runs = self.runs(is_scaled=len(scales) > 0)
         if not frozen:
-            return self.runs()
+            return runs
         learns = [store.shape.name not in frozen for store in self.stores]
-        return replace(self.runs(), counts=self.runs().counts * learns)
+        return replace(runs, counts=runs.counts * learns)
 
     def update(
         self,
@@ -95,7 +99,7 @@ class Request:
         optimizer: TableOptimizer,
         frozen: Collection[str] = (),
     ) -> None:
-        runs, stores = self.runs_without(frozen), self.stores
+        runs, stores = self.runs_without(frozen, scales), self.stores
         leases = {t: x for t, x in self.acquire().items() if stores[t].shape.name not in frozen}
         slots = runs.rows.copy() if leases else runs.rows
         for table, lease in leases.items():
@@ -127,7 +131,7 @@ class HeldGradients:
     def add(
         self, request: Request, scales: np.ndarray, grad: torch.Tensor, frozen: Collection[str]
     ) -> None:
-        runs, kernels = request.runs_without(frozen), _kernels(grad.device)
+        runs, kernels = request.runs_without(frozen, scales), _kernels(grad.device)
         sums = kernels.row_gradients(runs, scales, grad, [s.shape.dim for s in request.stores])
         for table, (store, total) in enumerate(zip(request.stores, sums, strict=True)):
             if store.shape.name in frozen:

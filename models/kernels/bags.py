@@ -1,6 +1,6 @@
 """A batch's ids, checked and laid out for the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ class Bags:
     shapes: Sequence[Shape]
     features: np.ndarray
     ids: np.ndarray
-    """A copy, so that no later change to the batch can lead a kernel out of its table."""
+    """Ours alone, so that no later change to the batch can lead a kernel out of its table."""
     offsets: np.ndarray
     stride: int
     output_shape: tuple[int, int]
@@ -41,13 +41,17 @@ class Bags:
     def work(self) -> int:
         return len(self.ids) * max((shape.dim for shape in self.shapes), default=0)
 
+    @property
+    def has_means(self) -> bool:
+        return bool(self.features[:, MEAN].any())
+
     def scales(self, weights: np.ndarray | None) -> np.ndarray:
         """Return each id's factor in its bag, or an empty array if all are 1."""
         if weights is not None and weights.shape != self.ids.shape:
             raise ValueError(
                 f"There are {len(self.ids)} ids, but weights of shape {weights.shape}."
             )
-        if weights is None and not self.features[:, MEAN].any():
+        if weights is None and not self.has_means:
             return np.empty(0, np.float32)
         scales = np.ones(len(self.ids), np.float32) if weights is None else weights.astype("f4")
         _divide_means(scales, self.offsets, self.features)
@@ -61,13 +65,18 @@ def pooled_bags(
     ids: np.ndarray,
     lengths: np.ndarray,
     batch_size: int,
+    is_private: bool = False,
 ) -> Bags:
-    """`places` says which of the batch's keys each feature is. The output is (batch, all dims)."""
+    """`places` says which of the batch's keys each feature is. The output is (batch, all dims).
+
+    `is_private` says that nobody else has `ids`, which then need no copy.
+    """
     rows, column = [], 0
     for feature, place in zip(features, places, strict=True):
         rows.append((feature.table, place * batch_size, batch_size, column, feature.mean))
         column += shapes[feature.table].dim
-    return _checked(shapes, features, rows, ids, _offsets(lengths, ids), (batch_size, column))
+    offsets = _offsets(lengths, ids)
+    return _checked(shapes, features, rows, ids, offsets, (batch_size, column), is_private)
 
 
 def single_bags(
@@ -101,16 +110,26 @@ def _checked(
     ids: np.ndarray,
     offsets: np.ndarray,
     output_shape: tuple[int, int],
+    is_private: bool = False,
 ) -> Bags:
     layout = np.array(rows, np.int64).reshape(-1, 5)
     if max(len(ids), output_shape[0] * output_shape[1]) > _MOST:
         raise ValueError(f"A batch may have at most {_MOST:,} ids and output floats. Split it.")
     if len(layout) and (layout[:, FIRST_BAG] + layout[:, BAGS]).max() >= len(offsets):
         raise ValueError("The batch has fewer lengths than keys times rows.")
-    ids = np.array(ids, np.int64)
     starts, ends = offsets[layout[:, FIRST_BAG]], offsets[layout[:, FIRST_BAG] + layout[:, BAGS]]
-    check_ids(ids, starts, ends, [(f.name, shapes[f.table]) for f in features])
+    owners = [(f.name, shapes[f.table]) for f in features]
+    kind = np.int32 if has_short_ids(shapes) else np.int64
+    if ids.dtype != kind:  # converting could wrap a bad id into a good one
+        check_ids(ids, starts, ends, owners)
+    ids = ids.astype(kind, order="C", copy=not is_private)
+    check_ids(ids, starts, ends, owners)
     return Bags(shapes, layout, ids, offsets, output_shape[1], output_shape)
+
+
+def has_short_ids(shapes: Iterable[Shape]) -> bool:
+    """Whether 32 bits hold every row's number."""
+    return all(shape.rows <= _MOST for shape in shapes)
 
 
 def check_ids(
@@ -118,7 +137,8 @@ def check_ids(
 ) -> None:
     """Raise IndexError for the first id of `ids[starts[i]:ends[i]]` outside its owner's table."""
     rows = np.array([shape.rows for _, shape in owners], np.int64)
-    at, value = _first_outside(np.ascontiguousarray(ids, np.int64), starts, ends, rows)
+    kind = np.int32 if ids.dtype == np.int32 else np.int64
+    at, value = _first_outside(np.ascontiguousarray(ids, kind), starts, ends, rows)
     if at >= 0:
         feature, shape = owners[at]
         raise IndexError(
@@ -132,10 +152,10 @@ def _first_outside(ids: Any, starts: Any, ends: Any, rows: Any) -> tuple[int, in
     for at in range(len(rows)):
         part, limit, outside = ids[starts[at] : ends[at]], np.uint64(rows[at]), 0
         for position in range(len(part)):  # no early exit, so that it vectorises
-            outside += int(np.uint64(part[position]) >= limit)
+            outside += int(np.uint64(np.int64(part[position])) >= limit)
         if outside:
             for value in part:
-                if np.uint64(value) >= limit:
+                if np.uint64(np.int64(value)) >= limit:
                     return at, value
     return -1, 0
 

@@ -15,6 +15,8 @@ from .native import floats, inline, kernel, prefetch, run, take_turn, threads_fo
 from .vectors import WIDTH, load, multiply_add, repeat, store, total
 
 _CHUNK, _ROWS_AHEAD = 64, 2
+_FOUR_SUMS_FIT = torch.backends.cpu.get_cpu_capability() == "AVX512"
+"""In the registers. Both ways add in the same order."""
 
 
 class Layout(NamedTuple):
@@ -61,7 +63,8 @@ class Fused(torch.autograd.Function):
         grads = [empty(source.shape) for source in sources]
         addresses = _addresses(layout, sources), _addresses(layout, grads)
         threads = threads_for(layout.rows * layout.dim * len(layout.places))
-        run(_backward, threads, *addresses, layout.dim, grad.detach().contiguous().numpy())
+        values = grad.detach().contiguous().numpy()
+        run(_backward, threads, *addresses, layout.dim, values, _FOUR_SUMS_FIT)
         return None, *grads
 
 
@@ -127,7 +130,7 @@ def _forward(counter: Any, places: Any, dim: int, result: Any) -> None:
 
 
 @kernel
-def _backward(counter: Any, places: Any, targets: Any, dim: int, grad: Any) -> None:
+def _backward(counter: Any, places: Any, targets: Any, dim: int, grad: Any, in_fours: bool) -> None:
     vectors, padded = len(places), (dim + WIDTH - 1) // WIDTH * WIDTH
     blocked = (vectors + 3) // 4 * 4
     memory, gathered = _scratch((vectors + blocked) * padded)
@@ -144,8 +147,13 @@ def _backward(counter: Any, places: Any, targets: Any, dim: int, grad: Any) -> N
                     factors[first, second] = factors[second, first] = grad[row, at]
                     at += np.uint64(1)
             for part in range(0, padded, WIDTH):
-                for block in range(0, blocked, 4):
-                    _four_sums(factors, block, gathered + 4 * part, padded, sums + 4 * part)
+                columns, results = gathered + 4 * part, sums + 4 * part
+                if in_fours:
+                    for block in range(0, blocked, 4):
+                        _four_sums(factors, block, columns, padded, results)
+                else:
+                    for vector in range(vectors):
+                        _one_sum(factors, vector, columns, padded, results)
             of_dense = floats(sums, 0, dim)
             for d in range(dim):
                 of_dense[d] += grad[row, d]
@@ -154,6 +162,15 @@ def _backward(counter: Any, places: Any, targets: Any, dim: int, grad: Any) -> N
                 prefetch(address, (row + _ROWS_AHEAD) * step, dim)
                 _copy(sums + 4 * vector * padded, address + 4 * row * step, dim)
     memory[0] = 0  # keeps it alive while `gathered` points into it
+
+
+@inline
+def _one_sum(factors: Any, vector: int, gathered: int, padded: int, sums: int) -> None:
+    result = repeat(np.float32(0))
+    for other in range(len(factors)):
+        factor = repeat(factors[vector, other])
+        result = multiply_add(factor, load(gathered, other * padded), result)
+    store(sums, vector * padded, result)
 
 
 @inline

@@ -13,6 +13,8 @@ import torch
 HUGE_PAGE = 2 << 20
 _SMALLEST, _LARGEST = 2 * HUGE_PAGE, 256 << 20
 _spare: deque[np.ndarray] = deque(maxlen=4)
+_to_keep: set[int] = set()
+"""The addresses of the blocks in use that will become spare."""
 
 
 def huge_pages(count: int) -> np.ndarray:
@@ -35,8 +37,21 @@ def empty(shape: Sequence[int]) -> torch.Tensor:
     if block is None:
         block = huge_pages(-(-4 * count // HUGE_PAGE) * HUGE_PAGE // 4)
     values = block[:count].reshape(shape)
-    weakref.finalize(values, _spare.append, block).atexit = False
-    return torch.from_numpy(values)
+    result = torch.from_numpy(values)
+    _to_keep.add(result.data_ptr())
+    weakref.finalize(values, _give_back, block, result.data_ptr()).atexit = False
+    return result
+
+
+def retire(tensor: torch.Tensor) -> None:
+    """If `empty` made this tensor, let the system have its memory once it is gone."""
+    _to_keep.discard(tensor.data_ptr())
+
+
+def _give_back(block: np.ndarray, address: int) -> None:
+    if address in _to_keep:
+        _to_keep.discard(address)
+        _spare.append(block)
 
 
 def _take_spare(count: int) -> np.ndarray | None:

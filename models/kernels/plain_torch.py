@@ -52,7 +52,7 @@ def row_gradients(
 ) -> list[torch.Tensor]:
     sums = []
     for table, dim in enumerate(dims):
-        entries = slice(*runs.first[table : table + 2])
+        entries = slice(*runs.first_entry[table : table + 2])
         if not runs.counts[table]:
             sums.append(grad.new_empty(0, dim))
             continue

@@ -39,7 +39,7 @@ def row_gradients(
 ) -> list[torch.Tensor]:
     """Return, for each table, the summed gradient of each run."""
     sums = [grad.new_empty(count, dim) for count, dim in zip(runs.counts, dims, strict=True)]
-    slots = np.arange(len(runs.rows)) - np.repeat(runs.first[:-1], np.diff(runs.first))
+    slots = np.arange(len(runs.rows)) - np.repeat(runs.first_run[:-1], np.diff(runs.first_run))
     _launch(runs, slots, scales, grad, sums, sums, _STORE, np.zeros((len(dims), 5), np.float32))
     return sums
 
@@ -50,10 +50,11 @@ def _launch(
 ) -> None:  # fmt: skip
     ((grad_address, _),) = addresses([grad])
     tables = addresses(weights)
+    assert len(runs.positions) == len(runs.sources) or not len(scales)
     run(
-        _update, threads_for(int(np.diff(runs.first) @ tables[:, 1])),
-        runs.first, runs.counts, runs.ends, runs.positions, runs.sources, slots, scales,
-        grad_address, tables, addresses(states), kind, rates,
+        _update, threads_for(int(np.diff(runs.first_entry) @ tables[:, 1])),
+        runs.first_entry, runs.first_run, runs.counts, runs.ends, runs.positions, runs.sources,
+        slots, scales, grad_address, tables, addresses(states), kind, rates,
     )  # fmt: skip
 
 
@@ -94,8 +95,8 @@ def _apply(kind: int, row: Any, state: Any, total: Any, rates: Any) -> None:
 
 @kernel
 def _update(
-    counter: Any, first: Any, counts: Any, ends: Any, positions: Any, sources: Any, slots: Any,
-    scales: Any, grad: int, weights: Any, states: Any, kind: int, rates: Any,
+    counter: Any, first: Any, first_run: Any, counts: Any, ends: Any, positions: Any, sources: Any,
+    slots: Any, scales: Any, grad: int, weights: Any, states: Any, kind: int, rates: Any,
 ) -> None:  # fmt: skip
     if not len(counts):
         return
@@ -110,9 +111,9 @@ def _update(
         table, chunk = turn // chunks, turn % chunks
         weight, dim = weights[table, 0], weights[table, 1]
         state, width = states[table, 0], states[table, 1]
-        begin = first[table] + counts[table] * chunk // chunks
-        end = first[table] + counts[table] * (chunk + 1) // chunks
-        entry = np.int64(ends[begin - 1]) if begin > first[table] else first[table]
+        begin = first_run[table] + counts[table] * chunk // chunks
+        end = first_run[table] + counts[table] * (chunk + 1) // chunks
+        entry = np.int64(ends[begin - 1]) if begin > first_run[table] else first[table]
         total, last_entry = floats(np.int64(scratch.ctypes.data), 0, dim), first[table + 1] - 1
         for at in range(begin, end):
             coming = slots[min(at + _ROWS_AHEAD, end - 1)]

@@ -145,7 +145,7 @@ class _InputDist:
             for kernel, part in zip(kernels, parts, strict=True):
                 if isinstance(forward := vars(kernel).get("forward"), _Lookup):
                     part._sorted_ahead = forward.request(part)
-                    part._sorted_ahead.sort_ahead()
+                    part._sorted_ahead.sort_ahead(part.weights_or_none() is not None)
         return received
 
 

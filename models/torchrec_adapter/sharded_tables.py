@@ -14,7 +14,7 @@ from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardedModu
 
 from ..embedding_tables import CallState, EmbeddingTables
 from ..exchange import Exchange
-from ..kernels.bags import Shape, check_ids
+from ..kernels.bags import Shape, check_ids, has_short_ids
 from ..keyed import KeyedEmbeddings, ReceivedEmbeddings
 from ..storage.store import CPU
 
@@ -70,6 +70,7 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
         self._keys_by_rank = [len(served) for served in by_rank]
         self._width_by_rank = [sum(table.dim for _, table in served) for served in by_rank]
         self._shapes = {n: [Shape(t.name, t.rows, t.dim)] for t in self.tables for n in t.features}
+        self._has_short_ids = has_short_ids(shape for (shape,) in self._shapes.values())
 
     @property
     def unsharded_module_type(self) -> type:
@@ -86,15 +87,17 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
         weights = None if weights is None else weights.float().contiguous()
         ids, lengths = ids.long().contiguous(), features.lengths().int().contiguous()
         features = KeyedJaggedTensor(features.keys(), ids, weights, lengths)
-        if len(self._keys_by_rank) > 1:
+        if travels := len(self._keys_by_rank) > 1:
             check_before_sending(features, self._shapes)
+            if self._has_short_ids and ids.is_cpu:  # only checked ids may be narrowed
+                features = KeyedJaggedTensor(features.keys(), ids.int(), weights, lengths)
         if features.keys() != self._keys:
             features = features.permute(places)
         ctx.sharding_contexts.append(EmbeddingShardingContext())
         sizes = KJTAllToAll(self.input_dist_group, self._keys_by_rank)(features)
 
         def prepare(received: Any) -> Any:
-            self._prepare(ctx, received[0])
+            self._prepare(ctx, received[0], is_private=travels)
             return received
 
         return when_ids_arrive(KJTListSplitsAwaitable([sizes], ctx), prepare)

@@ -92,7 +92,7 @@ def _sort_runs_ahead():
         mock.patch.object(
             table_group,
             "sort_by_row",
-            lambda bags: threads.append(threading.current_thread().name) or sort(bags),
+            lambda *given: threads.append(threading.current_thread().name) or sort(*given),
         ),
         PIPELINES["sparse_dist"](*fast(), "cpu") as pipeline,
     ):

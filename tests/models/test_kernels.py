@@ -173,6 +173,7 @@ def bags(keys, values, lengths):
     [
         (bags("xy", [1, 2, 5], [1, 2]), IndexError, "'y' has the id 5, but table 'b' .* 0 to 4"),
         (bags("xy", [-1, 2], [1, 1]), IndexError, "'x' has the id -1, but table 'a'"),
+        (bags("xy", [2**32, 2], [1, 1]), IndexError, "'x' has the id 4294967296"),
         (bags("xy", [1, 2], [1, 2]), ValueError, "add up to the 2 ids"),
         (bags("xy", [1, 2], [3, -1]), ValueError, "must be 0 or more"),
         (bags("xyz", [1], [2**63 - 1, 2**63 - 1, 3]), ValueError, "add up"),

@@ -40,6 +40,14 @@ def test_equals_plain_torch(rows, vectors, dim):
     assert_same_with_gradients(fused, plain, joined)
 
 
+def test_the_backward_for_few_registers_gives_the_same_bits(monkeypatch):
+    module, joined, grads = DotInteraction(6, 70), random(9, 420).requires_grad_(), []
+    for fit in (True, False):
+        monkeypatch.setattr(interaction, "_FOUR_SUMS_FIT", fit)
+        grads += torch.autograd.grad(module(joined), joined, random(9, module.width))
+    assert torch.equal(*grads)
+
+
 @pytest.mark.parametrize("blocks", [None, [4, 0, 8]])
 def test_reads_embeddings_where_they_lie(blocks):
     keys, module, bottom = ["c", "a", "b"], DotInteraction(4, 4), random(5, 4).requires_grad_()

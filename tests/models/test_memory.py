@@ -33,3 +33,11 @@ def test_spare_blocks_are_few_and_fit():
     smaller = memory.empty(SHAPE)
     assert len(memory._spare) == 4 and smaller.shape == SHAPE
     assert memory.empty((2 * SHAPE[0] - 1, SHAPE[1])).data_ptr() in addresses
+
+
+def test_a_retired_block_is_not_kept():
+    kept, retired = memory.empty(SHAPE), memory.empty(SHAPE)
+    address = kept.data_ptr()
+    memory.retire(retired)
+    del kept, retired
+    assert [block.ctypes.data for block in memory._spare] == [address]

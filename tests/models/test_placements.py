@@ -272,6 +272,15 @@ def test_a_100_gb_table_starts_at_once(tmp_path):
         EmbeddingTables([Table("a", 10**12, 64)]).open()
 
 
+def test_rows_past_32_bits_are_their_own(tmp_path):
+    table = Table("a", 2**32 + 2, 4, placement="disk", cache_bytes=1 << 16, path=tmp_path)
+    module = EmbeddingTables([table], TableOptimizer("sgd", 1.0))
+    ids = KeyedIds(["a"], torch.tensor([1, 2**32 + 1]), lengths=torch.tensor([1, 1]))
+    first = module(ids).values()
+    first[1].sum().backward()
+    assert torch.equal(module(ids).values(), first - torch.tensor([[0], [1]]))
+
+
 def rewrite(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 

@@ -84,8 +84,8 @@ def test_the_norm_of_held_updates_covers_all_ranks(ranks):
 def _bad_id():
     model, _ = sharded(placed("device"))
     (batch,) = make_batches(1)
-    batch.sparse_features.values()[-1] = 777
-    with pytest.raises(IndexError, match="'c' has the id 777"):
+    batch.sparse_features.values()[-1] = 2**32 + 1  # a good one, if cut to 32 bits
+    with pytest.raises(IndexError, match="'c' has the id 4294967297"):
         model(batch)
 
 
