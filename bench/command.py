@@ -184,6 +184,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
             "--own-stack sets our DLRM against TorchRec's. It needs TorchRec, and takes no "
             "--model, --placement or --accelerate."
         )
+    if settings.micro_batches > 256:
+        raise BenchError("--micro-batches must be 256 or fewer.")
     if settings.micro_batches > 1 and set(settings.pipelines) <= {"base", "semi-sync"}:
         raise BenchError(
             "--micro-batches needs sparse-dist, prefetch, lite or fused in --pipelines."
@@ -270,5 +272,11 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    if "comparison" in result and not any(
+        row["speed"] or row["regressions"] for row in result["comparison"]
+    ):
+        problem = f"{arguments.compare} has none of this run's rows. Pass the same flags."
+        print(f"error: --compare: {problem}", file=sys.stderr)
+        return 2
     has_regressed = any(row["regressions"] for row in result.get("comparison", ()))
     return 0 if result["ok"] and not has_regressed else 1

@@ -30,7 +30,8 @@ def render(sweep: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [" | ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     note = f"Each cell: median step, peak memory, and speed against {reports[0]['baseline']}."
-    return "\n".join([*report.heading(reports[0]), "", *lines, "", note])
+    title, machine = report.heading(reports[0])
+    return "\n".join([f"{title} (the first column)", machine, "", *lines, "", note])
 
 
 def _cell(row: dict[str, Any] | None) -> str:

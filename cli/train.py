@@ -75,6 +75,8 @@ def _check(settings: Settings) -> None:
         raise UserError("--valid and --holdout exclude each other. Leave one out.")
     if settings.cache_mb and settings.placement == "device":
         raise UserError("--cache-mb is for --placement host or disk.")
+    if settings.micro_batches > 1 and settings.pipeline in ("base", "semi-sync"):
+        raise UserError("--micro-batches needs --pipeline sparse-dist or prefetch.")
     if settings.out:
         if run_folder.has_run(Path(settings.out)) and not (settings.resume or settings.overwrite):
             raise UserError(

@@ -1,8 +1,10 @@
 """`torch.compile` for all of a model but its tables."""
 
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from embedline.pipelines.sites import find_sites
@@ -24,8 +26,18 @@ def compile_dense(model: _Model, **options: Any) -> _Model:
     if not parts:
         raise ValueError("The model has no dense submodule to compile. Use torch.compile(model).")
     for part in parts:
-        part.compile(**options)
+        part._compiled_call_impl = torch.compile(_caller(part), **options)
     return model
+
+
+def _caller(module: nn.Module) -> Callable[..., Any]:
+    """`module.compile()` would compile nothing of torch's own classes, such as `Sequential`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    # torch limits the graphs for each code object, so every module gets its own.
+    return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
 
 
 def _dense_parts(module: nn.Module, tables: set[nn.Module]) -> Iterator[nn.Module]:

@@ -164,6 +164,9 @@ class Owner:
     def _local_stores(self) -> Sequence[Store]:
         raise NotImplementedError
 
+    def _clamps_gradients(self) -> bool:
+        return False
+
     def _rate_groups(self) -> list[dict[str, Any] | None]:
         return []
 

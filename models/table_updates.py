@@ -16,6 +16,7 @@ class TableUpdates:
     def __init__(self, owners: Sequence[Owner]) -> None:
         self._parts = [(owner, HeldGradients()) for owner in owners]
         self.names = {store.shape.name for owner in owners for store in owner._local_stores()}
+        self.clamps = any(owner._clamps_gradients() for owner in owners)
 
     def engage(self, hold: bool, frozen: Collection[str] | None = None) -> None:
         if hold and any(owner.held is not None for owner, _ in self._parts):

@@ -56,6 +56,10 @@ class TrainPipelineContext:
     _rows: int = field(default=0, init=False)
     _place: tuple[int, int] = field(default=(0, 1), init=False)
     """Which micro-batch of how many this is."""
+    _zero_grads: dict[Any, Any] = field(default_factory=dict, init=False)
+    """For each of a micro-batch's `embedding_edges`, zeros that take no memory."""
+    _unused: set[CallKey] = field(default_factory=set, init=False)
+    """The calls for which this micro-batch had no gradient, and returned zeros."""
     _needs_whole: bool = field(default=False, init=False)
     """This micro-batch's forward made a call that was not looked up, so the batch runs unsplit."""
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from . import torchrec_adapter as torchrec
+from .graphs import leaves
 
 _WRAPPED = {"_dmp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module"}
 _SETTLED = 3
@@ -62,6 +63,7 @@ class Replicas:
     def __init__(self, model: nn.Module) -> None:
         self._all = find_ddp(model)
         self._since_alignment = _SETTLED
+        self._reached: set[torch.Tensor] = set()
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for ddp in self._all for parameter in ddp._module_parameters]
@@ -96,6 +98,16 @@ class Replicas:
             if not ddp.static_graph or ddp._static_graph_delay_allreduce_enqueued:
                 scope.enter_context(ddp.no_sync())
         return scope
+
+    def skipped_by_last_part(self, loss: torch.Tensor, part: int, parts: int) -> list[torch.Tensor]:
+        """For a batch's last micro-batch, return the parameters that only earlier ones used."""
+        waiting = [ddp for ddp in self._all if not ddp.find_unused_parameters or ddp.static_graph]
+        if not waiting:
+            return []
+        earlier, reached = self._reached if part else set(), leaves(loss)
+        self._reached = earlier | reached
+        skipped = earlier - reached if part == parts - 1 else ()
+        return [p for ddp in waiting if skipped for p in ddp._module_parameters if p in skipped]
 
     def average_gradients(self) -> None:
         for ddp in self._all:

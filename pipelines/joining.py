@@ -2,14 +2,42 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from . import nests
 from .protocol import PipelineError
-from .splitting import is_array, is_row_list
+from .splitting import is_array
 from .window import has_bags
+
+
+class Outline(NamedTuple):
+    """What an unsplit step's output had, by path. One part's cannot tell a count of rows from a
+    constant, or a row from a task."""
+
+    rows: int
+    numbers: dict[nests.Path, float]
+    lengths: dict[nests.Path, int]
+
+
+def outline(output: Any, rows: int) -> Outline:
+    found = Outline(rows, {}, {})
+    for path, node in nests.walk(output, has_bags):
+        if _is_number(node):
+            found.numbers[path] = node
+        elif type(node) in (list, tuple) or (is_array(node) and node.shape != ()):
+            found.lengths[path] = len(node)
+    return found
+
+
+def _is_number(node: Any) -> bool:
+    return type(node) in (int, float)
+
+
+def _is_row_list(node: Any, rows: int) -> bool:
+    is_fitting = type(node) in (list, tuple) and len(node) == rows
+    return is_fitting and all(isinstance(item, nests.CONSTANTS) for item in node)
 
 
 class Joiner:
@@ -25,7 +53,9 @@ class Joiner:
         rows: Sequence[int],
         losses: Sequence[torch.Tensor],
         whole_losses: torch.Tensor,
+        unsplit: Outline,
     ) -> None:
+        self._unsplit = unsplit
         self._batch, self._parts, self._rows = batch, parts, rows
         self._losses, self._whole_losses = losses, whole_losses
 
@@ -38,17 +68,20 @@ class Joiner:
         is_constant = isinstance(first, nests.CONSTANTS)
         if any(type(node) is not type(first) for node in nodes):
             raise self._refusal(path)
-        if is_constant and not isinstance(first, float) and all(node == first for node in nodes):
+        if is_constant and not _is_number(first) and all(node == first for node in nodes):
             return first
+        if type(first) is int:
+            return self._count_or_constant(nodes, path)
         if isinstance(first, torch.Tensor) and all(map(_is_same_memory, nodes, self._losses)):
             return self._whole_losses
         paths = {paths.get(id(node)) for node, paths in zip(nodes, self._paths, strict=True)}
         if not is_constant and len(paths) == 1 and (source := paths.pop()) is not None:
             return nests.follow(self._batch, source)
-        if is_array(first) and all(node.shape[:1] == (rows,) for node, rows in sized):
+        had_rows = self._unsplit.lengths.get(path, self._unsplit.rows) == self._unsplit.rows
+        if had_rows and is_array(first) and all(node.shape[:1] == (rows,) for node, rows in sized):
             if all(node.shape[1:] == first.shape[1:] for node in nodes):
                 return torch.cat(list(nodes)) if torch.is_tensor(first) else _concatenate(nodes)
-        elif all(is_row_list(node, rows) for node, rows in sized):
+        elif had_rows and all(_is_row_list(node, rows) for node, rows in sized):
             return type(first)(item for node in nodes for item in node)
         elif isinstance(first, float) or (torch.is_tensor(first) and not first.dim()):
             return self._number(nodes, path)
@@ -63,8 +96,18 @@ class Joiner:
             if all(one == other or (one != one and other != other) for one, other in pairs):
                 whole = reduce(self._whole_losses)
                 return whole if torch.is_tensor(nodes[0]) else float(whole)
-        if isinstance(nodes[0], float) and len(set(values)) == 1:
-            return nodes[0]
+        if isinstance(nodes[0], float):
+            return self._count_or_constant(nodes, path)
+        raise self._refusal(path)
+
+    def _count_or_constant(self, nodes: Sequence[Any], path: nests.Path) -> Any:
+        first, before = nodes[0], self._unsplit.numbers.get(path)
+        if before == self._unsplit.rows and list(nodes) == list(self._rows):
+            return sum(nodes)
+        if all(node == first for node in nodes) and (
+            first == before or id(first) in self._paths[0]
+        ):
+            return first
         raise self._refusal(path)
 
     def _reductions(self) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:

@@ -95,6 +95,8 @@ class Lane:
     def _run(self, job: Job, ticket: Ticket) -> None:
         streams, error = self._streams, None
         try:
+            if streams and self.threaded:
+                streams.adopt_thread()
             if streams and self._stream:
                 with streams.use(self._stream):
                     job()

@@ -12,17 +12,17 @@ from typing import Any
 
 import torch
 
-from . import ranks, splitting, stages
+from . import nests, ranks, splitting, stages
 from .arguments import Stamp
-from .context import TrainPipelineContext
+from .context import CallKey, TrainPipelineContext
 from .failures import describe, on_every_rank
 from .forwards import Sent, logger
 from .inputs import Contents, NamedInput
-from .joining import Joiner
+from .joining import Joiner, outline
 from .lanes import Job
 from .plan import Call
 from .protocol import PipelineError
-from .results import finish_awaitables
+from .results import cut_graph, finish_awaitables
 from .schedule import EXCHANGE, MAIN, PREFETCH, Row, Schedule, Stage
 from .sites import borrowed
 from .step import Step
@@ -202,13 +202,16 @@ def _send_embeddings(
 ) -> Job | None:
     sites, modes = step.runtime.sites, step.modes
     lane_group = step.runtime.groups.get(EXCHANGE)
-    take = Take(*part._place, whole._rows, whole.pooled_grads)
+    gathered = whole.pooled_grads
+
+    def take_for(key: CallKey) -> Take:
+        return Take(*part._place, whole._rows, gathered.setdefault(key, {}))
 
     def job() -> None:
         used = (sites[name] for name, _ in whole.pooled)
         with modes.applied(), borrowed(used, "output", lane_group):
             launched = {
-                key: sites[key[0]].send_part(ctx, pooled, take)
+                key: sites[key[0]].send_part(ctx, pooled, take_for(key))
                 for key, (ctx, pooled) in whole.pooled.items()
             }
             for key in list(launched):
@@ -219,8 +222,17 @@ def _send_embeddings(
 
 def _forward(step: Step, whole: TrainPipelineContext, part: TrainPipelineContext) -> Job:
     def job() -> None:
+        versions = [] if part._place[0] else _versions(part.batch)
         stages.run_forward(step, part)
+        for key in list(part.embeddings):  # the calls that it skipped
+            cut_graph(part.embeddings.pop(key), part, key)
         if part._needs_whole:
+            if any(tensor._version != version for tensor, version in versions):
+                raise PipelineError(
+                    f"Batch {part.index} has a new sharded call and must run unsplit, but forward "
+                    "has changed its first rows in place. Change a copy, or do it in transform=. "
+                    "No weight was changed."
+                )
             whole._is_split = False
             step.runtime.join(EXCHANGE)
             whole.pooled_grads = {}
@@ -228,10 +240,20 @@ def _forward(step: Step, whole: TrainPipelineContext, part: TrainPipelineContext
     return job
 
 
+def _versions(batch: Any) -> list[tuple[torch.Tensor, int]]:
+    return [(each, each._version) for each in nests.tensors(batch) if not each.is_inference()]
+
+
 def _backward(step: Step, whole: TrainPipelineContext, part: TrainPipelineContext) -> Job | None:
     def job() -> None:
         stages.run_backward(step, part, whole._rows)
         part.losses = part.losses.detach()
+        # Another rank's part may have used what this one has not, and waits for the exchange.
+        grads, zeros = part.embedding_grads, part._zero_grads
+        part._unused = {key for key, _ in zeros} - {key for key, _ in grads}
+        for slot in zeros.keys() - grads.keys():
+            if step.runtime.sites[slot[0][0]].group is not None:
+                grads[slot] = zeros[slot].contiguous()
 
     return job
 
@@ -246,7 +268,7 @@ def _return_gradients(
 
 def _forward_or_join(step: Step, context: TrainPipelineContext) -> Job | None:
     if not context._is_split:
-        return stages.forward.bind(step, context)
+        return lambda: _forward_whole(step, context)
     parts, given = context._parts, step.runtime.options.join_outputs
 
     def job() -> None:
@@ -256,10 +278,17 @@ def _forward_or_join(step: Step, context: TrainPipelineContext) -> Job | None:
             return
         rows, losses = [part._rows for part in parts], [part.losses for part in parts]
         whole_losses = step.updater.join_losses(losses, rows)
-        joiner = Joiner(context.batch, [part.batch for part in parts], rows, losses, whole_losses)
+        batches = [part.batch for part in parts]
+        joiner = Joiner(context.batch, batches, rows, losses, whole_losses, step.plan.outline)
         context.output = joiner.join(outputs)
 
     return job
+
+
+def _forward_whole(step: Step, context: TrainPipelineContext) -> None:
+    stages.run_forward(step, context)
+    if step.first and step.training:
+        step.plan.outline = outline(context.output, context._rows)
 
 
 def _backward_unless_split(step: Step, context: TrainPipelineContext) -> Job | None:
@@ -268,7 +297,13 @@ def _backward_unless_split(step: Step, context: TrainPipelineContext) -> Job | N
 
 def _update_tables(step: Step, context: TrainPipelineContext) -> Job | None:
     def job() -> None:
-        reached = [each for each in context.pooled_grads.values() if each.grad is not None]
+        unused = set.intersection(*(part._unused for part in context._parts))
+        reached = [
+            each
+            for key, gathered in context.pooled_grads.items()
+            for each in gathered.values()
+            if each.grad is not None and (key not in unused or each.grad.any())
+        ]
         context.pooled_grads = {}
         if reached and not step.updater.window.is_spoiled:
             if any(site.prefetch_must_wait for site in step.runtime.sites.values()):

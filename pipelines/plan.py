@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from .arguments import Sources
 from .context import CallKey
@@ -43,6 +44,8 @@ class Plan:
         """Calls that came in a later forward, and are watched when they come again."""
         self.why_whole = ""
         """Why `micro_batches` has no effect."""
+        self.outline: Any = None
+        """Of the first step's output. It tells how to join those of micro-batches."""
         self.fallbacks: Counter[CallKey] = fallbacks or Counter()
 
     def pipelined(self) -> list[Call]:

@@ -36,9 +36,12 @@ def own_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
 
 def abort(group: Any) -> None:
     """Close a group's connections, which fails its collectives here and on the other ranks."""
-    if not (isinstance(group, dist.ProcessGroupGloo) or "gloo" in _backends(group)):
+    if not uses_gloo(group):
         group.abort()
         return
+    for backend in _backends(group):
+        if backend.name() != "gloo":
+            backend.abort()
     # gloo's abort() does nothing, but a receive that times out closes all connections. One from a
     # rank that is gone fails before that, so each is tried.
     for peer in set(range(group.size())) - {group.rank()}:
@@ -50,8 +53,15 @@ def abort(group: Any) -> None:
                 return
 
 
-def _backends(group: Any) -> list[str]:
-    return [group._get_backend(device).name() for device in group._device_types]
+def uses_gloo(group: Any) -> bool:
+    """`get_backend` cannot tell: it says "undefined" after a bare `init_process_group()`."""
+    return any(backend.name() == "gloo" for backend in _backends(group))
+
+
+def _backends(group: Any) -> list[Any]:
+    if isinstance(group, dist.ProcessGroupGloo):
+        return [group]
+    return [group._get_backend(device) for device in group._device_types]
 
 
 def destroy_lane_group(group: dist.ProcessGroup) -> None:
@@ -91,7 +101,7 @@ def collectives_so_far(group: dist.ProcessGroup | None) -> list[int]:
 class BeforeShutdown:
     """Runs `finalize` when `destroy_process_group()` is called, while the groups still work.
 
-    torch has no public hook for that, but 2.13 first finalizes what is in a private list.
+    torch has no public hook for that, but 2.13 and 2.14 first finalize what is in a private list.
     """
 
     def __init__(self, finalize: Callable[[], None]) -> None:

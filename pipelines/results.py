@@ -84,6 +84,8 @@ def cut_graph(finished: Any, context: TrainPipelineContext, key: CallKey) -> Any
     def cut(values: torch.Tensor) -> torch.Tensor:
         slot = key, len(context.embedding_edges)
         context.embedding_edges[slot] = get_gradient_edge(values)
+        if context._place[1] > 1:
+            context._zero_grads[slot] = values.new_zeros(()).expand(values.shape)
         anchor = torch.empty(0, device=values.device, requires_grad=True)
         result: torch.Tensor = _Cut.apply(anchor, values.detach(), context.embedding_grads, slot)
         return result

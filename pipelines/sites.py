@@ -11,7 +11,7 @@ from torch import nn
 from . import torchrec_adapter as torchrec
 from .modes import AS_IT_IS
 from .protocol import PipelineError, ShardedModule
-from .ranks import own_group
+from .ranks import own_group, uses_gloo
 
 _HALVES = ("input", "output")
 _WRAPPER_NAMES = ("_dmp_wrapped_module.module.", "_dmp_wrapped_module.")
@@ -54,7 +54,7 @@ class Site:
         for group in self.groups:
             if dist.get_process_group_ranks(group) != everyone:
                 return f"{self.name} is sharded over a subgroup of the ranks"
-            if "gloo" not in dist.get_backend(group):
+            if not uses_gloo(group):
                 return f"{self.name} does not communicate through gloo"
         return ""
 

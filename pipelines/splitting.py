@@ -22,9 +22,15 @@ def is_array(node: Any) -> bool:
     return nests.has_method(node, "__array__") and hasattr(node, "shape")
 
 
-def is_row_list(node: Any, rows: int) -> bool:
-    is_fitting = type(node) in (list, tuple) and len(node) == rows
-    return is_fitting and all(isinstance(item, nests.CONSTANTS) for item in node)
+def _lists_rows(node: Any, rows: int) -> bool:
+    """Whether it has an item for each row. A list of arrays has one for each feature."""
+    if type(node) not in (list, tuple) or len(node) != rows:
+        return False
+    return not any(_is_column(item) for _, item in nests.walk(node, _is_column))
+
+
+def _is_column(node: Any) -> bool:
+    return _is_ragged(node) or (is_array(node) and node.shape != ())
 
 
 def split(batch: Any, edges: Sequence[int]) -> list[Any]:
@@ -32,7 +38,7 @@ def split(batch: Any, edges: Sequence[int]) -> list[Any]:
     rows = edges[-1]
 
     def has_rows(node: Any) -> bool:
-        return _is_ragged(node) or is_row_list(node, rows) or (is_array(node) and node.shape != ())
+        return _is_column(node) or _lists_rows(node, rows)
 
     pieces = {}
     for path, node in nests.walk(batch, has_rows):

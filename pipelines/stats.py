@@ -17,11 +17,14 @@ _WORTH_SAYING = 0.1
 _ADVICE = {
     LOADER: "Give the loader more workers, or do less in it and in transform=.",
     "agree": "Another rank's loader is slower than this one's. See its stats().",
-    IDS: "Send fewer ids, shard table-wise, or use a pipeline that sends them ahead (SparseDist).",
+    IDS: "Send fewer ids, or shard table-wise. In place of Lite, use SparseDist.",
     PREFETCH: "Raise cache_bytes or prefetch_batches.",
-    EMBEDDINGS: "Call accelerate(model), use a smaller dim, or spread the tables over more ranks.",
+    EMBEDDINGS: "Use a smaller dim or more ranks; with TorchRec's tables, accelerate(model).",
     EXCHANGE: "The link is full. Use a smaller dim, or SemiSync, which also hides the last part.",
-    "forward": "Nothing waits for a lane. Call accelerate(model), or make the dense part cheaper.",
+    "forward": (
+        "Nothing waits for a lane. Make the dense part cheaper; with TorchRec's tables, call "
+        "accelerate(model)."
+    ),
     "optimizer": "Nothing waits for a lane. Try accumulate=, a fused optimizer, or Fused.",
 }
 _BLOCKED = "It waits for other ranks, or for a core. "
@@ -53,17 +56,19 @@ class Stats:
     bottleneck: str
     """A stage's name; empty if no batch has run."""
     advice: str
+    batches: int
+    """Printed times are a batch's, with all of its micro-batches."""
 
     def __str__(self) -> str:
-        if not self.bottleneck:
+        if not (self.bottleneck and self.batches):
             return "No batch has run."
         lines = [
             f"{'stage':20}{'lane':12}{'busy ms':>10}{'blocked':>9}{'waiting ms':>12}{'MiB':>9}"
         ]
         lines += [
-            f"{s.name:20}{s.lane:12}{1000 * s.busy_seconds / s.runs:10.2f}"
+            f"{s.name:20}{s.lane:12}{1000 * s.busy_seconds / self.batches:10.2f}"
             f"{s.blocked_seconds / (s.busy_seconds or 1):9.0%}"
-            f"{1000 * s.waiting_seconds / s.runs:12.2f}{s.held_bytes / 2**20:9.2f}"
+            f"{1000 * s.waiting_seconds / self.batches:12.2f}{s.held_bytes / 2**20:9.2f}"
             for s in self.stages
         ]
         share = self.waiting_seconds / self.seconds
@@ -130,11 +135,11 @@ def _bytes_of(results: Any) -> int:
 class Meters:
     def __init__(self) -> None:
         self._by_stage: dict[str, Meter] = {}
-        self._seconds = 0.0
+        self._seconds, self._batches = 0.0, 0
         self.timeline: list[Span] | None = None
 
     def reset(self, timeline: list[Span] | None = None) -> None:
-        self._by_stage, self._seconds, self.timeline = {}, 0.0, timeline
+        self._by_stage, self._seconds, self._batches, self.timeline = {}, 0.0, 0, timeline
 
     def of(self, row: Row) -> Meter:
         if row.stage.name not in self._by_stage:
@@ -144,15 +149,16 @@ class Meters:
     def __enter__(self) -> None:
         self._entered = time.perf_counter()
 
-    def __exit__(self, *failure: object) -> None:
+    def __exit__(self, failure: object, *details: object) -> None:
         self._seconds += time.perf_counter() - self._entered
+        self._batches += failure is not StopIteration
 
     def reading(self, has_peers: bool) -> Stats:
         stages = tuple(meter.reading() for meter in self._by_stage.values() if meter.runs)
         own = [stage for stage in stages if stage.lane == MAIN]
         waiting = max(0.0, self._seconds - _busy(own))
         if not own:
-            return Stats(stages, self._seconds, waiting, "", "")
+            return Stats(stages, self._seconds, waiting, "", "", self._batches)
         lanes = [
             [s for s in stages if s.lane == lane] for lane in {s.lane for s in stages} - {MAIN}
         ]
@@ -161,12 +167,14 @@ class Meters:
         is_lane = min(waiting, _busy(busiest)) > _WORTH_SAYING * self._seconds
         worst = max(busiest if is_lane else own, key=lambda stage: stage.busy_seconds)
         advice = _ADVICE.get(worst.name) or _ADVICE.get(worst.lane) or _ADVICE["forward"]
+        if worst.lane == EXCHANGE and not has_peers:
+            advice = "On one rank there is no exchange to hide. Leave out micro_batches."
         blocked = sum(stage.blocked_seconds for stage in own)
         if has_peers and blocked > max(waiting, 2 * _WORTH_SAYING * self._seconds):
             worst = max(own, key=lambda stage: stage.blocked_seconds)
             is_hidden = any(stage.lane in (EXCHANGE, EMBEDDINGS) for stage in stages)
             advice = _BLOCKED + (_HIDDEN if is_hidden else _HIDE)
-        return Stats(stages, self._seconds, waiting, worst.name, advice)
+        return Stats(stages, self._seconds, waiting, worst.name, advice, self._batches)
 
 
 def _busy(stages: Iterable[StageStats]) -> float:

@@ -22,6 +22,10 @@ class Streams:
     def current(self) -> Any:
         return self._api.current_stream(self._device)
 
+    def adopt_thread(self) -> None:
+        """A new thread is on device 0, and leaving a stream would start a context there."""
+        self._api.set_device(self._device)
+
     def use(self, stream: Any) -> Any:
         return self._api.stream(stream)
 

@@ -18,6 +18,8 @@ class TableUpdates(Protocol):
 
     names: Collection[str]
     """The tables of this rank that it covers."""
+    clamps: bool
+    """Whether backward clamps their gradients, which a loss scale would defeat."""
 
     def engage(self, hold: bool, frozen: Collection[str]) -> None:
         """Until `release()`, backward sums gradients here if `hold`, and passes over `frozen`."""

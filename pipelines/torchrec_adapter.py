@@ -3,6 +3,7 @@
 TorchRec is never imported here: if an object of its making exists, its module is loaded.
 """
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -199,7 +200,8 @@ def send_part(module: Any, ctx: Any, pooled: Any, take: Any) -> Any:
     for whole, sharding in zip(pooled, ctx.sharding_contexts, strict=True):
         piece, rows_by_rank = take(whole, sharding.batch_size_per_rank)
         pieces.append(piece)
-        contexts.append(dataclasses.replace(sharding, batch_size_per_rank=rows_by_rank))
+        contexts.append(copy.copy(sharding))  # it is no dataclass in TorchRec 1.6
+        contexts[-1].batch_size_per_rank = rows_by_rank
     divisor = None if ctx.divisor is None else take(ctx.divisor)[0]
     part = dataclasses.replace(ctx, sharding_contexts=contexts, divisor=divisor)
     return module.output_dist(part, pieces)

@@ -24,6 +24,7 @@ _REFUSED = {
     "pipeline_postproc": "modules that compute a sharded module's input do not run ahead; do that "
     "work in transform= or name the input in inputs=, which do",
     "enable_inplace_copy_batch": "batches are always allocated on the copy stream",
+    "async_inplace_copy": "batches are copied on the loader's thread anyway",
     "free_features_storage_early": "it empties storage that the batch may still share; each tensor "
     "is released after its last stage anyway",
 }
@@ -91,6 +92,7 @@ class TrainPipelineSparseDist(TrainPipeline[In, Out]):
         enable_inplace_copy_batch: bool = False,
         free_features_storage_early: bool = False,
         clear_data_dist_inputs: bool = False,
+        async_inplace_copy: bool = False,
         *,
         loader_thread: bool = True,
         free_tensors: bool = True,
@@ -102,6 +104,7 @@ class TrainPipelineSparseDist(TrainPipeline[In, Out]):
             pipeline_postproc=pipeline_postproc,
             enable_inplace_copy_batch=enable_inplace_copy_batch,
             free_features_storage_early=free_features_storage_early,
+            async_inplace_copy=async_inplace_copy,
         )
         options = make_options(
             device,
@@ -138,6 +141,7 @@ class PrefetchTrainPipelineSparseDist(TrainPipeline[In, Out]):
         enable_inplace_copy_batch: bool = False,
         free_features_storage_early: bool = False,
         clear_data_dist_inputs: bool = False,
+        async_inplace_copy: bool = False,
         *,
         loader_thread: bool = True,
         free_tensors: bool = True,
@@ -150,6 +154,7 @@ class PrefetchTrainPipelineSparseDist(TrainPipeline[In, Out]):
             apply_jit=apply_jit,
             enable_inplace_copy_batch=enable_inplace_copy_batch,
             free_features_storage_early=free_features_storage_early,
+            async_inplace_copy=async_inplace_copy,
         )
         options = make_options(
             device,
@@ -290,6 +295,7 @@ class TrainPipelineSparseDistLite(TrainPipeline[In, Out]):
         enable_inplace_copy_batch: bool = False,
         free_features_storage_early: bool = False,
         clear_data_dist_inputs: bool = False,
+        async_inplace_copy: bool = False,
         *,
         loader_thread: bool = True,
         free_tensors: bool = True,
@@ -302,6 +308,7 @@ class TrainPipelineSparseDistLite(TrainPipeline[In, Out]):
             pipeline_postproc=pipeline_postproc,
             enable_inplace_copy_batch=enable_inplace_copy_batch,
             free_features_storage_early=free_features_storage_early,
+            async_inplace_copy=async_inplace_copy,
         )
         options = make_options(
             device,

@@ -14,13 +14,14 @@ from .data_parallel import Replicas, reshard
 from .failures import on_every_rank
 from .freezing import Freezing
 from .gradients import DenseGradients, squared_norm, tell_scaler
+from .graphs import is_mean_over_rows
 from .modes import AS_IT_IS
 from .options import Options
 from .protocol import PipelineError
 from .sites import find_sites
 from .tables import Tables
 from .torchrec_adapter import fused_optimizers
-from .window import BY_ROW, Window, count_rows, looks_like_a_sum, loss_kind
+from .window import BY_ROW, Window, count_rows, loss_kind
 
 if TYPE_CHECKING:
     from .runtime import Runtime
@@ -103,6 +104,11 @@ class Updater:
                 "embedline.models.accelerate(model), which logs why a table stays on fbgemm, or "
                 f"use EmbeddingTables. {other_way}."
             )
+        elif options.grad_scaler and any(each.clamps for each in self.tables.handles.values()):
+            problem = (
+                "fbgemm's gradient_clipping would clamp the tables' gradients before grad_scaler "
+                "unscales them. Use clip_norm= in its place."
+            )
         elif options.scheduler and not options.dense_only:
             groups = [group for each in options.scheduler for group in each.optimizer.param_groups]
             if fixed := self.tables.unscheduled(groups):
@@ -148,10 +154,11 @@ class Updater:
             return self._weighs and options.loss_reduction == "mean"
         kind = loss_kind(losses, self._rows, self.loss_kind)
         is_unchecked = options.micro_batches > 1 and self.loss_kind is None and kind != BY_ROW
-        if is_unchecked and looks_like_a_sum(losses.grad_fn, self._rows):
+        if is_unchecked and not is_mean_over_rows(losses, self._rows or 1):
             raise PipelineError(
-                "micro_batches takes a single loss for a mean over the rows, but this one ends in "
-                "a sum. Pass loss_reduction='sum', or 'mean' if it is divided by the rows."
+                "micro_batches must know how the rows' losses add up, and this loss is not plainly "
+                "a mean over all of them. Pass loss_reduction='sum' or 'mean'. If it is neither, "
+                "as a masked mean is, see docs/micro-batches.md."
             )
         self.loss_kind = kind
         return kind != BY_ROW
@@ -176,8 +183,13 @@ class Updater:
             loss = loss * factor
         if options.grad_scaler:
             loss = options.grad_scaler.scale(loss)
+        skipped = self.replicas.skipped_by_last_part(loss, *context._place) if rows_of_whole else []
         try:
-            loss.backward()
+            if skipped:  # DDP averages a gradient only when a backward reaches it
+                zeros = map(torch.zeros_like, skipped)
+                torch.autograd.backward([loss, *skipped], [torch.ones_like(loss), *zeros])
+            else:
+                loss.backward()
         except BaseException:
             self.drop_window(runtime, "its backward failed")
             raise

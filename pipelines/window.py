@@ -37,8 +37,6 @@ class Window:
 
 
 BY_ROW = "by row"
-_SUM = 2
-"""As torch's loss functions record `reduction="sum"`."""
 
 
 def loss_kind(losses: torch.Tensor, rows: int | None, so_far: str | None) -> str:
@@ -52,18 +50,6 @@ def loss_kind(losses: torch.Tensor, rows: int | None, so_far: str | None) -> str
             f"now have the shape {shape} for {rows} rows. Pass loss_reduction='sum' or 'mean'."
         )
     return so_far
-
-
-def looks_like_a_sum(node: Any, rows: int | None, depth: int = 4) -> bool:
-    """Whether a loss's graph ends in a sum over the rows."""
-    if node is None or not depth:
-        return False
-    if getattr(node, "_saved_reduction", None) == _SUM:
-        return True
-    if node.name().startswith("SumBackward") and node._saved_self_sym_sizes[:1] == (rows,):
-        return not node.next_functions[0][0].name().startswith("StackBackward")
-    is_joint = node.name().startswith(("AddB", "MulB", "StackB", "SumB", "NegB"))
-    return is_joint and any(looks_like_a_sum(n, rows, depth - 1) for n, _ in node.next_functions)
 
 
 def count_rows(batch: Any) -> int | None:

@@ -107,7 +107,8 @@ def _is_list(kind: Any) -> bool:
 
 def _is_usable(kind: Any) -> bool:
     inner = kind.value_type if _is_list(kind) else kind
-    return not (pa.types.is_nested(inner) or isinstance(inner, pa.BaseExtensionType))
+    is_foreign = isinstance(inner, pa.BaseExtensionType) and inner != pa.uuid()
+    return not (pa.types.is_nested(inner) or is_foreign)
 
 
 def as_text(column: Any) -> Any:
@@ -116,6 +117,8 @@ def as_text(column: Any) -> Any:
         return column
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
+    if column.type == pa.uuid():  # as a text file has them
+        column = pa.array([cell and str(cell) for cell in column.to_pylist()], pa.string())
     if _is_list(column.type):
         lengths = pc.fill_null(pc.list_value_length(column), 0).cast(pa.int32())
         offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
@@ -130,5 +133,13 @@ def as_text(column: Any) -> Any:
     try:
         column = column.cast(pa.string())
     except pa.ArrowInvalid:  # bytes that are no text
-        column = pa.array([(cell and cell.hex()) or "" for cell in column.to_pylist()], pa.string())
+        column = pa.array([_decoded(cell or b"") for cell in column.to_pylist()], pa.string())
     return pc.fill_null(column, "") if column.null_count else column
+
+
+def _decoded(cell: bytes) -> str:
+    """Each cell by itself, so that an id does not depend on the others in its block."""
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        return cell.hex()

@@ -160,6 +160,7 @@ def pipeline(
             uneven="pad",
             accumulate=settings.accumulate,
             micro_batches=settings.micro_batches,
+            loss_reduction="mean" if settings.micro_batches > 1 else None,  # as every head's is
             clip_norm=settings.clip_norm,
             non_finite=settings.non_finite,
             freeze=settings.freeze,

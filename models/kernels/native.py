@@ -2,10 +2,13 @@
 
 import ctypes
 import functools
+import hashlib
+import logging
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -24,7 +27,31 @@ _this_thread = threading.local()
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    return numba.njit(nogil=True, cache=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    try:
+        compiled.enable_caching()
+    except RuntimeError:  # Numba has found no folder that it can write
+        _warn_of_no_cache()
+        return compiled
+    # Numba watches only the kernel's own file, but it inlines code and constants from others.
+    folders = Path(__file__).parent, Path(function.__code__.co_filename).parent
+    index = compiled._cache._cache_file
+    index._source_stamp = index._source_stamp, *map(_digest_of_sources, folders)
+    return compiled
+
+
+@functools.cache
+def _digest_of_sources(folder: Path) -> str:
+    sources = (path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+@functools.cache
+def _warn_of_no_cache() -> None:
+    logging.getLogger("embedline.models").warning(
+        "Every process will compile the kernels anew, since no folder for them can be written. "
+        "Set NUMBA_CACHE_DIR to one."
+    )
 
 
 def inline(function: Callable[..., Any]) -> Any:

@@ -57,6 +57,9 @@ class _Lookup(Owner):
         lr, eps = float(operator.learning_rate_tensor), operator.optimizer_args.eps
         return TableOptimizer(_OPTIMIZERS[operator.optimizer.name], lr, eps=eps)
 
+    def _clamps_gradients(self) -> bool:
+        return bool(self._operator.optimizer_args.gradient_clipping)
+
     def _local_stores(self) -> list[Store]:
         operator = self._operator
         address = operator.weights_host.data_ptr(), operator.momentum1_host.data_ptr()
@@ -177,6 +180,8 @@ def _why_not(operator: Any) -> str:
         return f"its optimizer is {operator.optimizer.name}"
     if options.weight_decay or options.weight_decay_mode or options.max_norm or not options.eps:
         return "it has weight decay, max_norm or eps=0, which fbgemm treats in its own way"
+    if operator.use_writeback_bwd_prehook:
+        return "it has use_writeback_bwd_prehook"
     return ""
 
 

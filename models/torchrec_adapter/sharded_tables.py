@@ -132,6 +132,8 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
 
 
 class EmbeddingTablesSharder(ModuleSharder):
+    fused_params = None  # TorchRec 1.6's planner reads it
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device

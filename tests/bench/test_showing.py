@@ -6,8 +6,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from embedline.bench import comparison, page, report, sweep
+from embedline.bench import command, comparison, page, report, sweep
 from embedline.bench.settings import BenchError, Settings
+from embedline.cli import main
 from tests.bench.test_command import SCRIPT, TINY
 from tests.support.commands import python
 
@@ -113,6 +114,13 @@ def test_without_a_peer_the_times_are_compared(result):
     result["baseline"], row_of(result)["round_mean_ms"] = "plain loop", [10, 11]
     row_of(new := copy.deepcopy(result))["round_mean_ms"] = [20, 22]
     assert [r["name"] for r in comparison.compare(result, new) if r["regressions"]] == [WHOLE]
+
+
+def test_a_comparison_of_no_row_is_an_error(folder, result, monkeypatch, capsys):
+    result["comparison"] = comparison.compare({**result, "results": []}, result)
+    monkeypatch.setattr(command, "_measure", lambda arguments: (result, "", {}))
+    assert main(["bench", "--compare", str(folder / "json")]) == 2
+    assert "none of this run's rows" in capsys.readouterr().err
 
 
 def test_the_command_fails_on_a_regression_against_an_early_report(result, tmp_path):

@@ -237,6 +237,7 @@ MISTAKES = {
     "train log.csv --json no/where.json": "cannot write",
     "train log.csv --out log.csv": "is a file",
     "train log.csv --out run": "holds a run",
+    "train log.csv --micro-batches 2 --pipeline semi-sync": "needs --pipeline sparse-dist",
     "train log.csv --resume": "needs the run's folder",
     "train --resume run --valid log.csv": "--valid cannot change",
     "train log.csv --encoding hex": "no text encoding",

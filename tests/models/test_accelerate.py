@@ -11,9 +11,11 @@ import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen as Fbgemm,
 )
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import UserEnabledConfigDefinition
 from torchrec.optim.rowwise_adagrad import RowWiseAdagrad
 
 from embedline.models import HeldUpdates, accelerate, table_group
+from embedline.pipelines import PipelineError
 from embedline.pipelines.torchrec_adapter import table_kernels
 from tests.support import sharded
 from tests.support.loops import (
@@ -126,6 +128,13 @@ def _reports():
     assert "forward" not in vars(next(table_kernels(model.module.first)))
     with pytest.raises(ValueError, match=r"fbgemm updates a, b of first.*accelerate"):
         HeldUpdates(model)
+    extra = UserEnabledConfigDefinition(use_writeback_bwd_prehook=True)
+    writeback = {"fused": torch.optim.SGD, "fused_params": {"extra_optimizer_config": extra}}
+    assert "it has use_writeback_bwd_prehook" in messages(kind="sequence", **writeback)[1][0]
+    clipping, scaler = fast(fused_params={"gradient_clipping": True}), torch.amp.GradScaler("cpu")
+    with PIPELINES["base"](*clipping, "cpu", grad_scaler=scaler) as pipeline:
+        with pytest.raises(PipelineError, match="gradient_clipping would clamp"):
+            drain(pipeline, sharded.make_batches(2))
     with pytest.raises(ValueError, match="Pass the DistributedModelParallel"):
         accelerate(torch.nn.Linear(1, 1))
 

@@ -158,6 +158,15 @@ def test_a_compiled_dense_part_equals_the_eager_one(two_ranks, name):
     two_ranks.run(_compiled_equals_eager, name, whole=False)
 
 
+def test_each_of_torchs_own_modules_is_compiled():
+    """There are more of them than torch compiles graphs for one function."""
+    graphs, model = [], nn.ModuleList(nn.Sequential(nn.Linear(2, n)) for n in range(1, 13))
+    compile_dense(model, backend=lambda graph, inputs: graphs.append(graph) or graph, dynamic=False)
+    for module in model:
+        assert torch.equal(module(values := random(3, 2)), module.forward(values))
+    assert len(graphs) == 12
+
+
 def test_a_model_that_is_compiled_whole_stays_pipelined():
     _compiled_equals_eager("sparse_dist", whole=True)
 

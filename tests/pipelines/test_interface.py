@@ -38,7 +38,8 @@ def test_arguments_and_defaults_are_torchrecs(name):
     ours, theirs = getattr(pipelines, name), getattr(train_pipelines, name)
     for method in ("__init__", "progress", "reset", "attach", "detach"):
         if hasattr(theirs, method):
-            assert positional(getattr(ours, method)) == positional(getattr(theirs, method))
+            wanted, taken = (positional(getattr(each, method)) for each in (theirs, ours))
+            assert taken in (wanted, [*wanted, ("async_inplace_copy", False)])  # new in 1.9
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -59,6 +60,7 @@ def test_attributes_that_examples_read(name):
             for argument in ("apply_jit", "free_features_storage_early")
         ),
         ("sparse_dist", {"pipeline_postproc": True}),
+        ("prefetch", {"async_inplace_copy": True}),
         ("sparse_dist", {"context_type": dict}),
         ("sparse_dist", {"dmp_collection_sync_interval_batches": 0}),
         ("sparse_dist", {"clear_data_dist_inputs": True, "free_tensors": False}),

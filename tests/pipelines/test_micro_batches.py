@@ -12,7 +12,15 @@ import torch.distributed as dist
 import torchrec
 from torch import nn
 
-from embedline.models import KeyedIds, accelerate, always_wrap, shard
+from embedline.models import (
+    EmbeddingTables,
+    KeyedIds,
+    TableOptimizer,
+    accelerate,
+    always_wrap,
+    make_optimizer,
+    shard,
+)
 from embedline.pipelines import EvalPipelineSparseDist, PipelineError, splitting
 from embedline.pipelines.lanes import on_worker_thread
 from examples import custom_module
@@ -193,6 +201,57 @@ def test_a_late_call_runs_the_batch_whole(ranks):
     ranks.run(_late_and_skipped_calls)
 
 
+class Branching(nn.Module):
+    """Only rows with a flag use one of the tables and one of the layers."""
+
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare = (
+            EmbeddingTables(tables.placed("device"), TableOptimizer("adam", 0.1)) for _ in range(2)
+        )
+        self.always, self.seldom = nn.Linear(2, 1), nn.Linear(2, 1)
+
+    def forward(self, batch):
+        ids, values = batch.sparse_features, batch.dense_features
+        scores = self.usual(ids)["a"].sum(1) + self.always(values)[:, 0]
+        rare, flags = self.rare(ids)["a"].sum(1), values[:, 0] == 9
+        if flags.any():
+            scores = scores + self.seldom(values)[:, 0] * flags
+            scores = scores + rare * flags if values[0, 1] != 9 else scores
+        return (scores - 1).square().mean(), None
+
+
+def _parts_that_take_other_branches():
+    def build():
+        torch.manual_seed(0)
+        model = shard(Branching(), "cpu")
+        return model, make_optimizer(model, lr=0.01)
+
+    def batches():
+        made = own_batches((9, 9, 9, 9, 9))
+        for batch in made:
+            batch.dense_features[3 * dist.get_rank(), 0] = 9
+        made[3].dense_features[:, 1] = 9  # no row uses the rare table, so Adam must not move it
+        return made
+
+    check(build, batches)
+
+
+def test_parts_may_take_other_branches_on_each_rank(ranks):
+    ranks.run(_parts_that_take_other_branches)
+
+
+def test_a_batch_changed_in_place_is_not_run_again():
+    def embed(model, batch):
+        batch["dense"].mul_(0.5)
+        return model.table(batch["ids"]) + (model.table(batch["more"]) if batch["number"] else 0)
+
+    with FAMILY["sparse_dist"](*toy.build(embed), "cpu", micro_batches=2) as pipeline:
+        with pytest.raises(PipelineError, match="changed its first rows in place"):
+            drain(pipeline, toy.make_batches())
+        assert pipeline.status().steps == 1
+
+
 def by_flag(model, batch):
     return [model.first(batch.more if (batch.number, dist.get_rank()) == (2, 0) else batch.ids)]
 
@@ -297,6 +356,8 @@ def two_losses(errors, batch):
         (lambda e, batch: (e.sum(), e.sum().item()), {"loss_reduction": "sum"}),
         (lambda e, batch: (e / len(e), (e / len(e)).sum().item()), {"loss_reduction": "mean"}),
         (two_losses, {}),
+        (lambda e, batch: (e.sum() / len(e), [len(e), {"n": len(e) * 1.0, "k": 2}, e.shape]), {}),
+        (lambda e, batch: (e[None].mean(-1).sum() * 2, batch["number"]), {}),
         (lambda e, batch: (e, e.detach().max()), {"join_outputs": max}),
     ],
 )
@@ -308,17 +369,23 @@ def test_outputs_are_those_of_the_whole_batch(finish, options):
     ("finish", "message"),
     [
         (lambda e, batch: (e, {"worst": e.max()}), r"cannot join output\['worst'\].*join_outputs"),
-        (lambda e, batch: (e, len(e)), "cannot join output:"),
+        (lambda e, batch: (e, len(e) * 2), "cannot join output:"),
+        (lambda e, batch: (e, e.detach().mean().repeat(2)), "cannot join output:"),
+        (lambda e, batch: (e[e > e.min()].sum(), None), "not plainly a mean"),
+        (lambda e, batch: (e.sum().unsqueeze(0) / 2, None), "not plainly a mean"),
+        (lambda e, batch: (e.mean() - e.sum(), None), "not plainly a mean"),
+        (lambda e, batch: (e.mean().sqrt(), None), "not plainly a mean"),
+        (lambda e, batch: (e[:, None].mean(-1).sum(), None), "not plainly a mean"),
         (lambda e, batch: (e.sum() * 2, None), "loss_reduction='sum'"),
         (
             lambda e, batch: (nn.functional.l1_loss(e, e * 0, reduction="sum"), None),
-            "ends in a sum",
+            "not plainly a mean",
         ),
     ],
 )
 def test_what_would_be_a_guess_is_refused(finish, message):
     model, optimizer = regression(finish)
-    with FAMILY["base"](model, optimizer, "cpu", micro_batches=3) as pipeline:
+    with FAMILY["base"](model, optimizer, "cpu", micro_batches=4) as pipeline:
         with pytest.raises(PipelineError, match=message):
             drain(pipeline, toy.make_batches())
         assert pipeline.status().steps <= 1
@@ -344,12 +411,14 @@ def test_splitting_a_batch(kind):
     values, lengths = torch.arange(9), torch.tensor([1, 0, 2, 1, 0, 3, 1, 1])
     history = torchrec.JaggedTensor(values[:4], lengths=lengths[:4])
     more = {"names": list("abcd"), "ages": np.arange(4), "history": history, "t": torch.tensor(2)}
+    more["meta"] = [{"u": 0}, [1], np.int64(2), torch.tensor(3)]
     ids = kind(["a", "b"], values, lengths=lengths, weights=values / 2)
     first, second = splitting.split(Batch(ids, more), [0, 1, 4])
     assert (first.ids.values().tolist(), first.ids.lengths().tolist()) == ([0], [1, 0])
     assert second.ids.lengths().tolist() == [0, 2, 1, 3, 1, 1] and second.ids.keys() == ["a", "b"]
     assert_identical(second.ids.weights_or_none(), torch.arange(1, 9) / 2)
     assert (second.more["names"], second.more["ages"].tolist()) == (list("bcd"), [1, 2, 3])
+    assert second.more["meta"] == [[1], 2, 3]
     assert second.more["history"].values().tolist() == [1, 2, 3] and second.more["t"] == 2
 
 

@@ -6,6 +6,7 @@ import gzip
 import io
 import re
 import unicodedata
+import uuid
 
 import pandas as pd
 import pyarrow as pa
@@ -106,6 +107,18 @@ def test_parquet_with_lists(ids, expected, tmp_path):
     pq.write_table(table.append_column("more", pa.array([{"a": 1}] * 60)), tmp_path / "log", 7)
     assert contents(data := open_data(tmp_path / "log")) == expected
     assert "column more is left out" in str(data)
+
+
+def test_uuids_and_bytes_are_the_ids_of_their_text(tmp_path):
+    users = [uuid.UUID(int=2**127 + n) for n in range(2)]
+    binary = {
+        "user": pa.array([each.bytes for each in users], pa.uuid()),
+        "item": [b"AB", b"\xff\x01"],
+    }
+    text = {"user": list(map(str, users)), "item": ["AB", "ff01"]}
+    for name, columns in {"binary": binary, "text": text}.items():
+        pq.write_table(pa.table({"label": [0, 1], **columns}), tmp_path / name)
+    assert contents(tmp_path / "binary") == contents(tmp_path / "text")
 
 
 def test_lists_of_numbers_are_the_bags_of_their_text(tmp_path):

@@ -65,10 +65,15 @@ class FakeCuda:
     def current_stream(self, device=None):
         return getattr(self._local, "stream", self.main)
 
+    def set_device(self, device):
+        self._local.device = device
+
     @contextlib.contextmanager
     def stream(self, stream):
         previous, self._local.stream = self.current_stream(), stream
         is_main_thread = threading.current_thread() is threading.main_thread()
+        if not (is_main_thread or hasattr(self._local, "device")):
+            self.violations.append(f"{stream.name} is used by a thread that is on device 0")
         try:
             with contextlib.nullcontext() if is_main_thread else _Recorder(self):
                 yield

@@ -24,7 +24,7 @@ def _serve(rank, size, store_path, connection):
     warnings.simplefilter("ignore", FutureWarning)
     logging.getLogger("torchrec").setLevel(logging.ERROR)
     dist.init_process_group(
-        "gloo",
+        None if size == 2 and not torch.cuda.is_available() else "gloo",  # users write both
         store=dist.FileStore(store_path, size),
         rank=rank,
         world_size=size,
