@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from embedline.pipelines.patches import never_compiled
+from embedline.pipelines.resting import only_computes
 
 from .kernels.bags import Feature, Shape, pooled_bags
 from .kernels.memory import release_spare
@@ -111,6 +112,7 @@ class EmbeddingTables(nn.Module, Owner):
     def create_context(self) -> CallState:
         return CallState()
 
+    @only_computes
     def input_dist(self, ctx: CallState, features: Any) -> Any:
         self._places(features, [name for table in self.tables for name in table.features])
         return _Later(lambda: _Later(lambda: self._prepare(ctx, features)))

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from embedline.pipelines.lanes import on_worker_thread
+from embedline.pipelines.resting import torch_has_every_core
 
 from .kernels import lookup, plain_torch, update
 from .kernels.bags import Bags, Feature, single_bags
-from .kernels.native import torch_has_every_core
 from .kernels.sort import Runs, sort_by_row, spread
 from .storage.cache import Lease, RowCache
 from .storage.store import CPU, Store

@@ -86,7 +86,8 @@ class Lane:
                 raise ticket.error  # Ctrl-C does not wait for its batch's turn
             return ticket
         if self._worker is None:
-            self._worker = _Worker(target=self._work, name=f"embedline-{self.name}", daemon=True)
+            self._jobs, name = queue.SimpleQueue(), f"embedline-{self.name}"
+            self._worker = _Worker(target=self._work, args=(self._jobs,), name=name, daemon=True)
             self._worker.start()
         self._unfinished.add(ticket)
         self._jobs.put((job, ticket))
@@ -112,12 +113,19 @@ class Lane:
                 error = failure
         ticket.finish(error, event)
 
-    def _work(self) -> None:
-        while (item := self._jobs.get()) is not None:
+    def _work(self, jobs: queue.SimpleQueue[tuple[Job, Ticket] | None]) -> None:
+        while (item := jobs.get()) is not None:
             if not item[1].done:
                 self._run(*item)
             self._unfinished.discard(item[1])
             del item  # an idle lane must not keep its last batch alive
+
+    def rest(self) -> None:
+        """End an idle thread until the next job. Its OpenMP team would slow the caller's down."""
+        if self._worker is not None and not self._unfinished:
+            worker, self._worker = self._worker, None
+            self._jobs.put(None)
+            worker.join()
 
     def join(self) -> None:
         """Order the caller after everything submitted so far."""

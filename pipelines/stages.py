@@ -26,6 +26,7 @@ from .torchrec_adapter import replica_sync
 def exchange_sizes(step: Step, context: TrainPipelineContext) -> Job | None:
     if (resting := step.runtime.resting) and resting.takes_batch(step.runtime.sites.values()):
         context._stays = True
+        step.runtime.lanes[IDS].rest()
         return None
     calls, training, modes = step.plan.pipelined(), step.training, step.modes.for_inputs()
     options, lane_group = step.runtime.options, step.runtime.groups.get(IDS)

@@ -1,5 +1,6 @@
 """Memory for tables, and for a step's large tensors."""
 
+import functools
 import math
 import mmap
 import os
@@ -35,12 +36,22 @@ def empty(shape: Sequence[int]) -> torch.Tensor:
         return torch.empty(tuple(shape), dtype=torch.float32, device="cpu")
     block = _take_spare(count)
     if block is None:
+        _keep_the_heap()
         block = huge_pages(-(-4 * count // HUGE_PAGE) * HUGE_PAGE // 4)
     values = block[:count].reshape(shape)
     result = torch.from_numpy(values)
     _to_keep.add(result.data_ptr())
     weakref.finalize(values, _give_back, block, result.data_ptr()).atexit = False
     return result
+
+
+@functools.cache
+def _keep_the_heap() -> None:
+    """Keep glibc from giving the dense step's smaller tensors back after each step.
+
+    It keeps twice the largest block that it has freed, up to 32 MiB, and ours now bypass it.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
 
 
 def retire(tensor: torch.Tensor) -> None:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import hashlib
 import logging
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -111,10 +110,6 @@ def claim_a_core() -> None:
     if not hasattr(_this_thread, "has_team"):
         _this_thread.has_team = True
         torch.ones(1 << 17, device="cpu")  # large enough to run in parallel
-
-
-def torch_has_every_core() -> bool:
-    return torch.get_num_threads() >= max(2, len(os.sched_getaffinity(0)))
 
 
 def threads_for(work: int) -> int:

@@ -19,6 +19,7 @@ from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
 from torchrec.distributed.fp_embeddingbag import ShardedFeatureProcessedEmbeddingBagCollection
 from torchrec.distributed.types import ShardedModule
 
+from embedline.pipelines.resting import only_computes
 from embedline.pipelines.sites import find_sites
 from embedline.pipelines.torchrec_adapter import table_kernels
 
@@ -114,6 +115,7 @@ class _Lookup(Owner):
         return result
 
 
+@only_computes
 class _InputDist:
     """Takes the place of a collection's `input_dist`, and adds the sort to its second wait."""
 

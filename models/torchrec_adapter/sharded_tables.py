@@ -12,6 +12,8 @@ from torchrec.distributed.dist_data import KJTAllToAll
 from torchrec.distributed.embedding_sharding import EmbeddingShardingContext, KJTListSplitsAwaitable
 from torchrec.distributed.types import LazyAwaitable, ModuleSharder, ShardedModule
 
+from embedline.pipelines.resting import only_computes
+
 from ..embedding_tables import CallState, EmbeddingTables
 from ..exchange import Exchange
 from ..kernels.bags import Shape, check_ids, has_short_ids
@@ -76,6 +78,7 @@ class ShardedEmbeddingTables(EmbeddingTables, ShardedModule):
     def unsharded_module_type(self) -> type:
         return EmbeddingTables
 
+    @only_computes
     def input_dist(self, ctx: CallState, features: Any) -> Any:
         places = self._places(features, self._keys)
         ids, weights = features.values(), features.weights_or_none()

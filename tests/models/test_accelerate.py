@@ -130,7 +130,7 @@ def _reports():
         HeldUpdates(model)
     extra = UserEnabledConfigDefinition(use_writeback_bwd_prehook=True)
     writeback = {"fused": torch.optim.SGD, "fused_params": {"extra_optimizer_config": extra}}
-    assert "it has use_writeback_bwd_prehook" in messages(**writeback)[1][0]
+    assert "forward" not in vars(next(table_kernels(fast(**writeback)[0].module.first)))
     clipping, scaler = fast(fused_params={"gradient_clipping": True}), torch.amp.GradScaler("cpu")
     with PIPELINES["base"](*clipping, "cpu", grad_scaler=scaler) as pipeline:
         with pytest.raises(PipelineError, match="gradient_clipping would clamp"):
