@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from embedline.pipelines.ranks import uses_gloo
+
 # AUC comes from a histogram of the logits. Only those within 0.00012 of each other tie.
 _BINS, _REACH = 1 << 18, 16.0
 
@@ -34,7 +36,7 @@ class Metrics:
         for name, task in zip(names or range(len(self._tasks)), self._tasks, strict=True):
             sums, prefix = task.sums.clone(), f"{name}/" if len(self._tasks) > 1 else ""
             if group is not None:
-                sums = sums.cuda() if "gloo" not in dist.get_backend(group) else sums
+                sums = sums if uses_gloo(group) else sums.cuda()
                 dist.all_reduce(sums, group=group)
             found.update({prefix + key: value for key, value in task.values(sums.cpu()).items()})
         return found
