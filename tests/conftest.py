@@ -1,3 +1,4 @@
+import gc
 import signal
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+    gc.freeze()  # later collections pass over the libraries' objects
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from tests.support.commands import ROOT, TORCHRUN, python
 
 @pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["one_rank", "torchrun"])
 def test_training_loop_learns(launcher):
-    output = python(*launcher, "examples/train_loop.py").stdout
+    output = python(*launcher, "examples/train_loop.py", quick=not launcher).stdout
     losses = [float(loss) for loss in re.findall(r"valid loss ([\d.]+)", output)]
     assert len(losses) == 3 and losses[-1] < losses[0]
     assert "pipelined from batch.sparse_features" in output

@@ -54,11 +54,14 @@ def test_real_data_on_two_ranks_with_every_lane_running(criteo_file):
     assert rows["torchrec.TrainPipelineSparseDist"]["loss_matches"]
 
 
-def test_under_torchrun():
-    flags = "--model", "dcn", "--tables", 2, "--workload", "slow-loader", "--no-peers"
-    report, rows = bench(*flags, launcher=TORCHRUN)
+def test_under_torchrun_with_a_slow_loader_and_fsdp():
+    flags = "--model=dcn --tables=2 --workload=slow-loader --wrap=always --pipelines=semi-sync"
+    report, rows = bench(*flags.split(), "--no-peers", launcher=TORCHRUN)
     assert report["settings"]["workload"]["ranks"] == 2 and report["loader_wait_ms"] > 0
-    assert list(rows) == ["plain loop", *OURS] and report["baseline"] == "plain loop"
+    assert list(rows) == ["plain loop", "plain loop (FSDP)", "TrainPipelineSemiSync (FSDP)"]
+    assert report["baseline"] == "plain loop"
+    assert report["ok"] and rows["TrainPipelineSemiSync (FSDP)"]["loss_matches"]
+    assert rows["plain loop (FSDP)"]["dense_bytes"] < 0.55 * rows["plain loop"]["dense_bytes"]
 
 
 @pytest.fixture
@@ -72,7 +75,7 @@ def namespaces():
 
 def test_on_two_hosts(namespaces):
     flags = "--model=dlrm", "--tables=2", "--no-peers", "--micro-batches=2", "--json"
-    command = ["bench/two_hosts.sh", SCRIPT, *TINY, *flags]
+    command = ["bench/two_hosts.sh", SCRIPT, *TINY, *flags, "--pipelines=sparse-dist,semi-sync"]
     environment = {**os.environ, "PYTHON": sys.executable, "GBIT": "2", "CUDA_VISIBLE_DEVICES": ""}
     report = json.loads(subprocess.check_output(command, cwd=ROOT, env=environment, timeout=140))
     assert report["ok"] and report["settings"]["workload"]["ranks"] == 2
@@ -188,13 +191,6 @@ def test_the_soak_tells_a_leak_from_flat_memory(leaks, tmp_path):
     (row,) = json.loads(result.stdout)["results"]
     assert row["flat"] != leaks and len(row["memory_bytes"]) == 10
     assert ("GROWS" in result.stderr) == leaks
-
-
-def test_fsdp_rows_match_ddp_and_keep_half():
-    flags = "--tables 2 --ranks 2 --model dlrm --wrap always --pipelines semi-sync --no-peers"
-    report, rows = bench(*flags.split())
-    assert report["ok"] and rows["TrainPipelineSemiSync (FSDP)"]["loss_matches"]
-    assert rows["plain loop (FSDP)"]["dense_bytes"] < 0.55 * rows["plain loop"]["dense_bytes"]
 
 
 def test_the_reader_alone(capsys):

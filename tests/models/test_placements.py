@@ -319,7 +319,7 @@ def test_a_second_process_is_refused_and_exit_flushes(tmp_path):
     first = EmbeddingTables(placed("disk", tmp_path / "shared"))
     first.open()
     assert "in use by another process" in python("-c", TRAIN, tmp_path / "shared", status=1).stderr
-    python("-c", TRAIN, tmp_path / "whole")
+    python("-c", TRAIN, tmp_path / "whole", quick=False)
     expected = {
         k[len("embeddings.") :]: v for k, v in in_memory()["weights"].items() if "embeddings" in k
     }

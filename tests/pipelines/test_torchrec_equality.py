@@ -14,6 +14,7 @@ from tests.support.loops import (
     assert_different,
     assert_identical,
     check_against_reference,
+    check_all_against_reference,
     drain,
     outcome,
     plain_loop,
@@ -35,21 +36,21 @@ def first_call(explanation):
     return next(call for call in explanation if call.module == "first")
 
 
-def _equals_plain_loop(name, kind, shardings):
+def _equals_plain_loop(kind, shardings):
     build = partial(sharded.build, kind, shardings)
     batches = partial(sharded.make_batches, weighted=kind == "weighted")
-    explanation = check_against_reference(name, build, batches, epochs=2)
     ahead = {"base": (), "sparse_dist": ("input_dist",), "prefetch": ("input_dist", "prefetch")}
-    assert first_call(explanation).ahead == ahead.get(name, ("input_dist", "lookup"))
-    assert first_call(explanation).fallbacks == 0
-    assert set(explanation.lanes.values()) == {"thread"}
+    for names in (ahead, ["semi_sync"]):  # the exact ones share a reference
+        for name, explanation in check_all_against_reference(names, build, batches, epochs=2):
+            assert first_call(explanation).ahead == ahead.get(name, ("input_dist", "lookup"))
+            assert first_call(explanation).fallbacks == 0, name
+            assert set(explanation.lanes.values()) == {"thread"}, name
 
 
 @pytest.mark.parametrize("shardings", SHARDINGS, ids="+".join)
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", PIPELINES)
-def test_equals_plain_loop(ranks, name, kind, shardings):
-    ranks.run(_equals_plain_loop, name, kind, shardings)
+def test_each_pipeline_equals_a_plain_loop(ranks, kind, shardings):
+    ranks.run(_equals_plain_loop, kind, shardings)
 
 
 def _data_parallel(name, kind, shardings):

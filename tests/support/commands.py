@@ -11,7 +11,11 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend
             "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]  # fmt: skip
 
 
-def python(*arguments, cwd=ROOT, status=0, timeout=140, **environment):
+def python(*arguments, cwd=ROOT, status=0, timeout=140, quick=True, **environment):
+    """A test of what happens at exit passes `quick=False`, for Python's own collections."""
+    if quick:
+        folders = environment.get("PYTHONPATH"), str(ROOT / "tests/support/startup")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     with subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

@@ -95,16 +95,24 @@ def assert_different(actual, expected):
     raise AssertionError("the two results are identical")
 
 
-def check_against_reference(name, build, make_batches, device="cpu", epochs=1, **options):
+def check_against_reference(name, *arguments, **options):
     """Assert equal outputs, weights and optimizer state, and return the explanation."""
+    return dict(check_all_against_reference([name], *arguments, **options))[name]
+
+
+def check_all_against_reference(names, build, make_batches, device="cpu", epochs=1, **options):
+    """The same for pipelines with one reference. Return each name with its explanation."""
+    (first, *_), explanations = names, []
     model, optimizer = build()
-    outputs = [reference(name, model, optimizer, make_batches()) for _ in range(epochs)]
+    outputs = [reference(first, model, optimizer, make_batches()) for _ in range(epochs)]
     expected = outcome(outputs, model, optimizer)
-    model, optimizer = build()
-    with FAMILY[name](model, optimizer, device, **options) as pipeline:
-        outputs = [drain(pipeline, make_batches()) for _ in range(epochs)]
-        assert_identical(outcome(outputs, model, optimizer), expected)
-        return pipeline.explain()
+    for name in names:
+        model, optimizer = build()
+        with FAMILY[name](model, optimizer, device, **options) as pipeline:
+            outputs = [drain(pipeline, make_batches()) for _ in range(epochs)]
+            assert_identical({name: outcome(outputs, model, optimizer)}, {name: expected})
+            explanations.append((name, pipeline.explain()))
+    return explanations
 
 
 def lane_threads():

@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback. They fork from a server that has imported torch, which is slow."""
 
 import datetime
+import gc
 import logging
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ _PRELOADED = ["torchrec", "embedline.trainer", "torch._dynamo", "pytest"]
 
 
 def _serve(rank, size, store_path, connection):
+    gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)
