@@ -1,7 +1,6 @@
 """The lanes really run beside the step. Each test makes the step wait for a lane; none is timed."""
 
 import threading
-from collections import defaultdict
 
 import pytest
 import torch
@@ -20,16 +19,19 @@ COUNT, PATIENCE = 6, 20
 class Events:
     def __init__(self, model):
         self.log, self.threads = [], {}
-        self._seen = defaultdict(threading.Event)
+        self._changed = threading.Condition()
         model.table.on_event = self.note
 
     def note(self, name, number, tensor=None):
-        self.log.append((name, number))
-        self.threads[name, number] = threading.current_thread().name
-        self._seen[name, number].set()
+        with self._changed:
+            self.log.append((name, number))
+            self.threads[name, number] = threading.current_thread().name
+            self._changed.notify_all()
 
     def expect(self, name, number):
-        assert self._seen[name, number].wait(PATIENCE), f"{name} of batch {number} never came"
+        with self._changed:
+            came = self._changed.wait_for(lambda: (name, number) in self.threads, PATIENCE)
+        assert came, f"{name} of batch {number} never came"
 
 
 def run(name, model, optimizer, batches=None, **options):
