@@ -14,14 +14,16 @@ from typing import Any
 
 from . import host
 from .measuring import launch
-from .modes import sweep
+from .modes import sweep, tour
 from .modes.table_kinds import run as table_kinds
 from .modes.table_kinds import text as table_kinds_text
 from .reporting import comparison, page, report, soak, trace
 from .settings import (
     MODELS,
     PIPELINES,
+    PRECISION,
     TABLE_KINDS,
+    TIME_LIMIT,
     USUAL_PIPELINES,
     WORKLOADS,
     BenchError,
@@ -87,13 +89,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the flags of the benchmark to `parser`, and set `run` as the function to call."""
     parser.description = (
         "Train one model on the same batches through a plain loop, Embedline's pipelines and "
-        "TorchRec's, and compare speed, memory and the final loss."
+        "TorchRec's, and compare speed, memory and the loss. No arguments mean --tour."
     )
     parser.allow_abbrev = False
     parser.set_defaults(run=run)
     count, amount = _at_least(1), _at_least(0, float)
     # fmt: off
     add = parser.add_argument_group("what to run").add_argument
+    add("--tour", action="store_true",
+        help="three cases in about three minutes, and what each change buys")
     add("--workload", choices=WORKLOADS, help="default: small, or slow-link with --table-kinds")
     add("--model", type=_model,
         help="torchrec-dlrm, dlrm, dcn, or your own as module:factory (default: the first, if "
@@ -108,6 +112,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--embedding-bag", action="store_true",
         help="also run a plain loop on nn.EmbeddingBag(sparse=True), as the baseline")
     add("--compile", action="store_true", help="give our rows compile_dense(model)")
+    add("--autocast", action="store_true", help="run every row's forward in bfloat16")
+    add("--compare-autocast", action="store_true", help="run every row with and without --autocast")
     add("--micro-batches", type=count, default=1, metavar="K",
         help="also run our exact pipelines with micro_batches=K")
     add("--sweep", type=_sweep, metavar="SIZE=A,B",
@@ -148,10 +154,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--prefetch-batches", type=count, metavar="N", help="default: 2 with a cache, else 1")
 
     add = parser.add_argument_group("measuring").add_argument
-    add("--steps", type=count, default=30, metavar="N", help="timed steps a round (%(default)s)")
+    add("--time-limit", type=amount, metavar="SECONDS",
+        help=f"end the rounds after this time, even with wide intervals ({TIME_LIMIT:g})")
+    add("--precision", type=amount, metavar="X",
+        help=f"end them once each interval is within this share of its ratio ({PRECISION})")
+    add("--steps", type=count, metavar="N", help="fixed rounds instead, of N timed steps (30)")
+    add("--rounds", type=count, metavar="N", help="fixed rounds instead, N of them (3)")
     add("--warmup", type=_at_least(0), metavar="N", help="steps left out (the workload's)")
     add("--memory-steps", type=count, metavar="N", help="default: --steps, but at most 10")
-    add("--rounds", type=count, default=3, metavar="N", help="turns for each row (%(default)s)")
     add("--seed", type=_at_least(0), default=0, metavar="N")
     add("--json", nargs="?", const="-", metavar="FILE",
         help="write the report as JSON; with no FILE, to standard output")
@@ -201,18 +211,22 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         or MODELS[0 if (has_torchrec and on_device) or arguments.accelerate else 1],
         peers=arguments.peers and has_torchrec and on_device,
         prefetch_batches=arguments.prefetch_batches or (2 if workload.cache_fraction else 1),
-        memory_steps=arguments.memory_steps or min(arguments.steps, 10),
+        memory_steps=arguments.memory_steps or min(arguments.steps or 30, 10),
+        **_duration(arguments),
     )
     settings = Settings(**values)
     if not on_device and not settings.has_own_tables:
         raise BenchError(f"--placement {workload.placement} needs --model dlrm or --model dcn.")
-    special = [name for name in ("soak", "kernel", "reader", "sweep") if getattr(arguments, name)]
-    special += ["table-kinds"] * has_kinds
+    special = _modes(arguments)
     extras = [name for name in ("report", "trace", "compare") if getattr(arguments, name)]
     if len(special) > 1:
         raise BenchError(f"--{special[0]} and --{special[1]} are different runs. Pass one of them.")
     if special and extras:
         raise BenchError(f"--{special[0]} has no --{extras[0]}. Use --json.")
+    if settings.autocast and settings.compare_autocast:
+        raise BenchError("--compare-autocast has the rows of --autocast. Pass one of them.")
+    if (settings.autocast or settings.compare_autocast) and {*special} - {"soak", "sweep", "tour"}:
+        raise BenchError(f"--{special[0]} has no autocast. Leave out that flag.")
     if arguments.soak or arguments.reader:
         host.require_linux(
             f"--{special[0]}, which reads the memory in use from /proc,", "Leave it out."
@@ -244,6 +258,52 @@ def _settings(arguments: argparse.Namespace) -> Settings:
             f"The tables of {settings.model} are on our kernels. Leave out --accelerate."
         )
     return settings
+
+
+def _modes(arguments: argparse.Namespace) -> list[str]:
+    """Return the flags given that replace the usual run."""
+    names = "tour", "soak", "kernel", "reader", "sweep"
+    given = [name for name in names if getattr(arguments, name)]
+    return given + ["table-kinds"] * (arguments.table_kinds is not None)
+
+
+def _fixed_by(arguments: argparse.Namespace) -> list[str]:
+    """Return the flags given that fix the number of rounds."""
+    given = [name for name in ("steps", "rounds") if getattr(arguments, name)]
+    return given + [name for name in _modes(arguments) if name not in ("tour", "sweep")]
+
+
+def _duration(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the settings that decide when the rounds end."""
+    limit, precision = arguments.time_limit, arguments.precision
+    if (fixed_by := _fixed_by(arguments)) and (limit, precision) != (None, None):
+        raise BenchError(
+            f"--{fixed_by[0]} makes a run of fixed length. Leave out --time-limit and --precision."
+        )
+    return {
+        "steps": arguments.steps or 30,
+        "rounds": arguments.rounds or 3,
+        "time_limit": None if fixed_by else TIME_LIMIT if limit is None else limit,
+        "precision": PRECISION if precision is None else precision,
+    }
+
+
+def _tour_cases(arguments: argparse.Namespace) -> dict[str, Settings]:
+    """Return each case's settings. A flag that is given comes before the case's own."""
+    chosen = "workload", "model", "ranks", "placement", "own_stack", "accelerate", "compile", "wrap"
+    for name in (name for name in (*chosen, "embedding_bag") if getattr(arguments, name)):
+        flag = name.replace("_", "-")
+        raise BenchError(f"--tour sets its own models and ranks. Leave out --{flag}.")
+    cases = {}
+    for title, flags in tour.CASES.items():
+        values = dict(vars(arguments))
+        for name, value in flags.items():
+            is_open = values[name] is None or values[name] is False or values[name] == "auto"
+            if is_open and not (name == "time_limit" and _fixed_by(arguments)):
+                values[name] = value
+        if not values["own_stack"] or importlib.util.find_spec("torchrec"):
+            cases[title] = _settings(argparse.Namespace(**values))
+    return cases
 
 
 def _check_table_kinds(arguments: argparse.Namespace, workload: Workload) -> None:
@@ -289,6 +349,8 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
 
 def _measure(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, dict[str, Any]] | None:
     """Return the report, its text and the timelines; None on torchrun's other ranks."""
+    if arguments.tour and not host.under_torchrun():  # whose ranks run the default workload
+        return (result := tour.measure(_tour_cases(arguments))), tour.render(result), {}
     settings = _settings(arguments)
     earlier = arguments.compare and comparison.load(arguments.compare, settings)
     if arguments.kernel:

@@ -29,7 +29,7 @@ def main() -> int:
 
     parser = argparse.ArgumentParser()
     command.configure(parser)
-    return command.run(parser.parse_args())
+    return command.run(parser.parse_args(sys.argv[1:] or ["--tour"]))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,23 @@ EMBEDDING_BAG = "nn.EmbeddingBag"
 DENSE_FEATURES = 13
 TAIL_BATCHES = 4
 """Batches after the measured ones, so that a pipeline is still working ahead in the last."""
+TIME_LIMIT, PRECISION = 60.0, 0.02
+
+
+def row_name(
+    source: str,
+    pipeline: str = "",
+    free_tensors: bool = True,
+    variant: str = "",
+    micro_batches: int = 1,
+    autocast: bool = False,
+) -> str:
+    """Return what a report calls the row with these fields of a `Contender`."""
+    parts = f"{micro_batches} micro-batches" * (micro_batches > 1)
+    others = "no freeing" * (not free_tensors), "bfloat16" * autocast
+    notes = ", ".join(filter(None, [variant, parts, *others]))
+    prefix = "torchrec." if source == "torchrec" else ""
+    return prefix + PIPELINES.get(pipeline, "plain loop") + (notes and f" ({notes})")
 
 
 class BenchError(Exception):
@@ -97,6 +114,11 @@ class Settings:
     compile: bool = False
     micro_batches: int = 1
     embedding_bag: bool = False
+    autocast: bool = False
+    compare_autocast: bool = False
+    time_limit: float | None = None
+    """None runs just `rounds` rounds. With a limit, that is their least number."""
+    precision: float = PRECISION
 
     @property
     def variant(self) -> str:
@@ -110,6 +132,10 @@ class Settings:
     @property
     def batches(self) -> int:
         return self.workload.warmup + max(self.steps, self.memory_steps) + TAIL_BATCHES
+
+    @property
+    def table_bytes(self) -> int:
+        return 4 * self.workload.tables * self.workload.rows * self.workload.dim
 
     @property
     def has_own_tables(self) -> bool:
@@ -156,6 +182,10 @@ class Settings:
             "compile": self.compile,
             "micro_batches": self.micro_batches,
             "embedding_bag": self.embedding_bag,
+            "autocast": self.autocast,
+            "compare_autocast": self.compare_autocast,
+            "time_limit": self.time_limit,
+            "precision": self.precision,
         }
 
     @classmethod
@@ -199,6 +229,10 @@ class Settings:
             compile=values["compile"],
             micro_batches=values["micro_batches"],
             embedding_bag=values.get("embedding_bag", False),
+            autocast=values.get("autocast", False),
+            compare_autocast=values.get("compare_autocast", False),
+            time_limit=values.get("time_limit"),
+            precision=values.get("precision", PRECISION),
         )
 
 

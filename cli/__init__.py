@@ -33,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         0
     """
     argv = list(sys.argv[1:] if argv is None else argv)
+    if argv == ["bench"]:
+        argv.append("--tour")
     parser = argparse.ArgumentParser(
         prog="embedline", description="Train pipelines for recommendation models."
     )

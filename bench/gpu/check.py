@@ -27,7 +27,7 @@ _CHECKOUT = Path(__file__).resolve().parents[2]
 # The tests have the most, since they compile nearly all variants of the kernels.
 _MACHINE_SHARE, _TESTS_SHARE, _KERNELS_SHARE = 0.2, 0.6, 0.75
 _KERNELS = "embedline.bench.gpu.kernels"
-_BENCHMARK = "--workload=gpu --embedding-bag --compare-freeing"
+_BENCHMARK = "--workload=gpu --embedding-bag --compare-freeing --rounds=3"
 
 
 def _seconds(text: str) -> float:

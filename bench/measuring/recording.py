@@ -28,6 +28,7 @@ class Recorder:
 
     def start(self) -> None:
         if self._pipeline:
+            self._spans = []
             self._link_before = self._link_ms()
             PipelineAccess(self._pipeline).record_timeline(self._spans)
 

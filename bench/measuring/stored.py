@@ -16,6 +16,7 @@ def contender_to_json(contender: Contender) -> dict[str, Any]:
         "free_tensors": contender.free_tensors,
         "variant": contender.variant,
         "micro_batches": contender.micro_batches,
+        "autocast": contender.autocast,
     }
 
 

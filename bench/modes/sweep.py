@@ -32,15 +32,18 @@ def render(sweep: dict[str, Any]) -> str:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [" | ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
     note = f"Each cell: median step, peak memory, and speed against {reports[0]['baseline']}."
+    endings = [
+        f"{value}: {line}"
+        for value, each in zip(table[0][1:], reports, strict=True)
+        for line in report.ratio_notes(each)[1:]
+    ]
     title, machine = report.heading(reports[0])
-    return "\n".join([f"{title} (the first column)", machine, "", *lines, "", note])
+    return "\n".join([f"{title} (the first column)", machine, "", *lines, "", note, *endings])
 
 
 def _cell(row: dict[str, Any] | None) -> str:
     if row is None or row["error"]:
         return "failed" if row else ""
-    (low, high), memory = row["speedup_range"], report.memory_text(row)
-    text = (
-        f"{row['runtime_median_ms']:.1f} ms, {memory}, {report.spread([low, row['speedup'], high])}"
-    )
+    memory, speed = report.memory_text(row), report.spread(report.ratio(row))
+    text = f"{row['runtime_median_ms']:.1f} ms, {memory}, {speed}"
     return text if row["loss_matches"] else f"{text}, loss DIFFERS"

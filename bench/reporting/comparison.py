@@ -5,8 +5,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from .. import ratios
 from ..settings import BenchError, Settings
-from .report import FORMAT_VERSION, mib
+from .report import FORMAT_VERSION, mib, ratio
 
 _NOISE = 0.1
 _MEMORY_NOISE = 2 << 20
@@ -58,6 +59,7 @@ def _from_version_1(report: dict[str, Any]) -> dict[str, Any]:
 def _work(settings: dict[str, Any]) -> dict[str, Any]:
     work = {**settings["workload"], **{name: settings.get(name) for name in _SAME_WORK}}
     work["top_mlp"], work["data"] = list(work["top_mlp"]), work["data"] and Path(work["data"]).name
+    work["autocast"] = settings.get("autocast", False)
     del work["warmup"]
     return work
 
@@ -75,10 +77,12 @@ def compare(old: dict[str, Any], new: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _speeds(row: dict[str, Any], is_relative: bool) -> list[float]:
+    """Return the median speed within its interval, or within the range of a fixed run."""
     if is_relative:
-        return [row["speedup_range"][0], row["speedup"], row["speedup_range"][1]]
+        return ratio(row)
     speeds = [1 / step for step in row["round_mean_ms"]]
-    return [min(speeds), statistics.median(speeds), max(speeds)]
+    low, high = ratios.interval(speeds) if "intervals" in row else (min(speeds), max(speeds))
+    return [low, statistics.median(speeds), high]
 
 
 def _compare_row(old: Any, new: dict[str, Any], is_relative: bool) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from . import comparison
-from .report import FORMAT_VERSION, heading, memory_text, mib, notes, spread
+from .report import FORMAT_VERSION, heading, memory_text, mib, notes, ratio, spread
 
 _STEPS_SHOWN = 3
 _LANES = ("main", "loader", "ids", "prefetch", "exchange", "embeddings")
@@ -77,19 +77,18 @@ def _results(report: dict[str, Any]) -> str:
         name = f"<td>{escape(row['name'])}</td>"
         if row["error"]:
             kind = "muted" if row["source"] == "torchrec" else "bad"
-            return f'{name}<td colspan="5" class="{kind}">failed: {escape(row["error"][:300])}</td>'
-        step, memory, (low, high) = (
-            row["runtime_median_ms"], row["memory_p90_bytes"] or 0, row["speedup_range"],
-        )  # fmt: skip
+            return f'{name}<td colspan="6" class="{kind}">failed: {escape(row["error"][:300])}</td>'
+        step, memory = row["runtime_median_ms"], row["memory_p90_bytes"] or 0
+        floor = f"{row['times_floor']:.1f}x" if row["times_floor"] else "unknown"
         loss = "<td>ok</td>" if row["loss_matches"] else '<td class="bad">differs</td>'
         return (
             f"{name}{_bar(f'{step:.1f} ms', slowest, (step, row['source']))}"
             f"<td>{row['runtime_p90_ms']:.1f}&nbsp;ms</td>"
-            f'<td class="number">{spread([low, row["speedup"], high])}</td>'
+            f'<td class="number">{spread(ratio(row))}</td><td>{floor}</td>'
             f"{_bar(memory_text(row), largest, (memory, row['source']))}{loss}"
         )
 
-    header = "Pipeline", "Median step", "P90", "Speed", "Peak memory", "Loss"
+    header = "Pipeline", "Median step", "P90", "Speed", "Over the floor", "Peak memory", "Loss"
     return (
         f"<h2>Runtime and memory</h2><p>Speed is against {escape(report['baseline'])}.</p>"
         + _table(header, map(cells, report["results"]))

@@ -1,5 +1,6 @@
 """From the ranks' readings to the report, as JSON and as text."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -7,68 +8,49 @@ from typing import Any
 
 import numpy as np
 
-from .. import host
-from ..settings import ACCELERATED, COMPILED, EMBEDDING_BAG, FSDP, IN_RAM, OWN_STACK, Settings
+from .. import host, ratios
+from ..ratios import Run, error_of, middle
+from ..settings import (
+    ACCELERATED,
+    COMPILED,
+    EMBEDDING_BAG,
+    FSDP,
+    IN_RAM,
+    OWN_STACK,
+    Settings,
+    row_name,
+)
 
 FORMAT_VERSION = 2
-_OURS, _PEER, _PLAIN = "TrainPipelineSparseDist", "torchrec.TrainPipelineSparseDist", "plain loop"
 # Atomic adds make a GPU's sums vary from run to run. On a CPU the loss must be the same bits.
 _GPU_TOLERANCE = 1e-4
 _TOLERANCES = {ACCELERATED: 1e-3, COMPILED: 1e-3, EMBEDDING_BAG: 1e-3, FSDP: 1e-5}
 _MICRO_TOLERANCE = 1e-5
-_IDENTITY = ("name", "source", "pipeline", "free_tensors", "variant", "micro_batches")
+# bfloat16 keeps 8 bits, so a difference in the last bit of a float32 can grow to 0.4%.
+_AUTOCAST_TOLERANCE = 1e-2
+_IDENTITY = ("name", "source", "pipeline", "free_tensors", "variant", "micro_batches", "autocast")
 
 
 def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
     """Return the report that `--json` writes, from the result of each pass."""
-    timed = passes["time"]
-    rounds = {run["name"]: run["rounds"] for run in timed["runs"]}
-    wanted = _OURS if settings.workload.cache_fraction else _PEER
-    wanted = f"{_PLAIN} ({EMBEDDING_BAG})" if settings.embedding_bag else wanted
-    baseline = wanted if wanted in rounds and not _error(rounds[wanted]) else _PLAIN
-    in_ram = rounds.get(f"{_OURS} ({IN_RAM})")
-    tolerance = 0 if timed["environment"]["device"] == "cpu" else _GPU_TOLERANCE
-    peers = [
-        r["name"] for r in timed["runs"] if r["source"] == "torchrec" and not _error(r["rounds"])
-    ]
-    fastest = min(peers, key=lambda name: _middle(rounds[name])["total"], default=None)
-    rows = []
-    memory_runs = passes["memory"]["runs"] or [{"rounds": []}] * len(timed["runs"])
-    for run, memory in zip(timed["runs"], memory_runs, strict=True):
+    timed, runs, rows = passes["time"], passes["time"]["runs"], []
+    memory_runs = passes["memory"]["runs"] or [{"rounds": []}] * len(runs)
+    for run, memory in zip(runs, memory_runs, strict=True):
         row = {key: run[key] for key in _IDENTITY}
-        row["error"] = _error([*run["rounds"], *memory["rounds"]])
+        row["error"] = error_of([*run["rounds"], *memory["rounds"]])
         if not row["error"]:
-            # Our kernels round differently from fbgemm's, so they have a plain loop of their own.
-            # FSDP sums in another order than DDP.
-            is_apart = run["variant"] not in ("", IN_RAM)
-            plain = f"{_PLAIN} ({run['variant']})" if is_apart else _PLAIN
-            reference, allowed = rounds[plain][0]["losses"], tolerance
-            if run["pipeline"] == "semi-sync":
-                reference = timed["stale_losses"][run["variant"]]
-            elif run["micro_batches"] > 1:
-                allowed = max(tolerance, _MICRO_TOLERANCE)
-            elif run["name"] == plain != _PLAIN and OWN_STACK not in plain:  # it starts elsewhere
-                first = f"{_PLAIN} ({settings.variant})" if settings.own_stack else _PLAIN
-                reference = rounds[first][0]["losses"]
-                allowed = max(tolerance, *(_TOLERANCES[v] for v in run["variant"].split(", ")))
-            if fastest:
-                row["speed_against_fastest_peer"] = _ratios(run["rounds"], rounds[fastest])
-            if run["micro_batches"] > 1 and not _error(unsplit := _unsplit(run, timed["runs"])):
-                row["speed_against_unsplit"] = _ratios(run["rounds"], unsplit)
-            row.update(_where_time_went(settings, run["rounds"]))
-            if in_ram and not _error(in_ram):
-                row["speed_against_ram"] = _ratios(run["rounds"], in_ram)
-            row.update(_speed(settings, run["rounds"], rounds[baseline]))
+            row.update(_where_time_went(run["rounds"]))
+            row.update(_speed(settings, run["rounds"]))
+            row.update(_ratios(settings, runs, run))
+            row["floor_ms"] = timed["work"] and sum(_floor_ms(timed, run["autocast"]))
+            row["times_floor"] = row["floor_ms"] and row["runtime_median_ms"] / row["floor_ms"]
             row.update(_memory(memory["rounds"]))
-            row.update(_loss(run["rounds"], reference, allowed))
-            row.update(
-                {
-                    key: run["rounds"][0].get(key)
-                    for key in ("lanes", "calls", "cache", "dense_bytes")
-                }
-            )
+            row.update(_loss(_loss_pairs(settings, timed, run)))
+            for key in ("lanes", "calls", "cache", "dense_bytes"):
+                row[key] = run["rounds"][0].get(key)
         rows.append(row)
     checked = [row for row in rows if row["source"] != "torchrec"]
+    against = {key: run["name"] for key, run in ratios.references(settings, runs, runs[0]).items()}
     return {
         "format_version": FORMAT_VERSION,
         "ok": all(not row["error"] and row["loss_matches"] for row in checked),
@@ -77,68 +59,66 @@ def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
         "data_rows": timed["data_rows"],
         "own_batches": timed["own_batches"],
         "loader_wait_ms": timed["loader_seconds"] * 1000,
-        "baseline": baseline,
-        "fastest_peer": fastest,
+        "baseline": against["speedup"],
+        "fastest_peer": against.get("speed_against_fastest_peer"),
+        "timing": {**timed["timing"], "widest_interval": ratios.widest(settings, runs)},
+        "machine": timed["machine"],
+        "work": timed["work"],
         "results": rows,
     }
 
 
-def _error(rounds: list[dict[str, Any]]) -> str | None:
-    return next((run["error"] for run in rounds if "error" in run), None)
+def _floor_ms(measured: dict[str, Any], autocast: bool) -> tuple[float, float]:
+    """Return the time of a step's products, and that of its tables' traffic."""
+    rates, work = measured["machine"], measured["work"]
+    flops = max(rates["float32_flops"], rates.get("bfloat16_flops", 0) * autocast)
+    return 1000 * work["flops"] / flops, 1000 * work["bytes"] / rates["bytes_per_second"]
 
 
-def _middle(rounds: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return the round with the median total time."""
-    return sorted(rounds, key=lambda run: run["total"])[(len(rounds) - 1) // 2]
-
-
-def _unsplit(run: dict[str, Any], runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    same = ("source", "pipeline", "free_tensors", "variant")
-    return list(next(each for each in runs if all(each[key] == run[key] for key in same))["rounds"])
-
-
-def _where_time_went(settings: Settings, rounds: list[dict[str, Any]]) -> dict[str, Any]:
+def _where_time_went(rounds: list[dict[str, Any]]) -> dict[str, Any]:
     """Compare a step with perfect overlap, which takes as long as the busiest lane or the link."""
-    middle = _middle(rounds)
-    if "stages" not in middle:
+    usual = middle(rounds)
+    if "stages" not in usual:
         return {}
-    limits = {"link": middle["link_ms"]}
-    for stage in middle["stages"]:
+    limits = {"link": usual["link_ms"]}
+    for stage in usual["stages"]:
         needed = stage["busy_ms"] - stage["blocked_ms"] * (stage["lane"] == "main")
         limits[stage["lane"]] = limits.get(stage["lane"], 0) + needed
     limit = max(limits, key=lambda name: limits[name])
-    step = middle["total"] / settings.steps
+    step = usual["total"] / len(usual["readings"])
     overlap = {"step_ms": step, "perfect_ms": min(step, limits[limit]), "limit": limit}
-    return {"overlap": overlap, **{key: middle[key] for key in ("stages", "bottleneck", "advice")}}
+    return {"overlap": overlap, **{key: usual[key] for key in ("stages", "bottleneck", "advice")}}
 
 
 def timelines(passes: dict[str, Any]) -> dict[str, list[list[list[Any]]]]:
     """Return, for each of our rows and each rank, the stages of its middle round."""
-    runs = [run for run in passes["time"]["runs"] if not _error(run["rounds"])]
-    found = {run["name"]: _middle(run["rounds"])["timeline"] for run in runs}
+    runs = [run for run in passes["time"]["runs"] if not error_of(run["rounds"])]
+    found = {run["name"]: middle(run["rounds"])["timeline"] for run in runs}
     return {name: by_rank for name, by_rank in found.items() if by_rank[0]}
 
 
-def _ratios(rounds: list[dict[str, Any]], baseline: list[dict[str, Any]]) -> list[float]:
-    """Return the lowest, median and highest speed-up, each round against the baseline's same."""
-    ratios = [peer["total"] / run["total"] for run, peer in zip(rounds, baseline, strict=True)]
-    return [min(ratios), statistics.median(ratios), max(ratios)]
+def _ratios(settings: Settings, runs: list[Run], run: Run) -> dict[str, Any]:
+    """Return each ratio's lowest, median and highest round, and under a time limit its interval."""
+    by_key = ratios.of_each_round(settings, runs, run)
+    found: dict[str, Any] = {
+        key: [min(each), statistics.median(each), max(each)] for key, each in by_key.items()
+    }
+    low, found["speedup"], high = found["speedup"]
+    found["speedup_range"] = [low, high]
+    if settings.time_limit is not None:
+        found["intervals"] = {key: ratios.interval(each) for key, each in by_key.items()}
+    return found
 
 
-def _speed(
-    settings: Settings, rounds: list[dict[str, Any]], baseline: list[dict[str, Any]]
-) -> dict[str, Any]:
+def _speed(settings: Settings, rounds: list[dict[str, Any]]) -> dict[str, Any]:
     steps = [step for run in rounds for step in run["readings"]]
-    means = [run["total"] / settings.steps for run in rounds]
-    low, middle, high = _ratios(rounds, baseline)
+    means = [run["total"] / len(run["readings"]) for run in rounds]
     samples = settings.workload.batch_size * settings.workload.ranks
     return {
         "runtime_p90_ms": float(np.percentile(steps, 90)),
         "runtime_median_ms": statistics.median(steps),
         "round_mean_ms": means,
         "samples_per_second": samples * 1000 / statistics.median(means),
-        "speedup": middle,
-        "speedup_range": [low, high],
     }
 
 
@@ -151,34 +131,76 @@ def _memory(rounds: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _loss(
-    rounds: list[dict[str, Any]], reference: list[float] | None, tolerance: float
-) -> dict[str, Any]:
-    def mean(losses: list[float] | None) -> float | None:
-        return statistics.fmean(losses) if losses and all(map(math.isfinite, losses)) else None
+_LossPair = tuple[list[float], list[float], float]
+"""Each rank's loss, what they should be, and the relative tolerance."""
 
-    matches = mean(reference) is not None and all(
-        math.isclose(loss, expected, rel_tol=tolerance)
-        for run in rounds
-        for loss, expected in zip(run["losses"], reference or (), strict=True)
-    )
+
+def _loss_pairs(settings: Settings, timed: dict[str, Any], run: Run) -> list[_LossPair]:
+    """Return the checks of a row's loss."""
+    losses = {
+        each["name"]: [one["losses"] for one in each["rounds"] if "losses" in one]
+        for each in timed["runs"]
+    }
+    own, autocast = losses[run["name"]], run["autocast"]
+
+    def plain(variant: str, autocast: bool = autocast) -> list[list[float]]:
+        return losses[row_name("plain", variant=variant, autocast=autocast)]
+
+    # Our kernels round differently from fbgemm's, so they have a plain loop of their own.
+    # FSDP sums in another order than DDP.
+    variant = "" if run["variant"] == IN_RAM else run["variant"]
+    reference, allowed = plain(variant), 0.0
+    if run["pipeline"] == "semi-sync":
+        reference = [timed["stale_losses"][run["name"]]]
+    elif run["micro_batches"] > 1:
+        allowed = _MICRO_TOLERANCE
+    elif run["source"] == "plain" and autocast and settings.compare_autocast:
+        reference, allowed = plain(variant, autocast=False), _AUTOCAST_TOLERANCE
+    elif run["source"] == "plain" and variant and OWN_STACK not in variant:  # it starts elsewhere
+        reference = plain(settings.variant if settings.own_stack else "")
+        allowed = max(_TOLERANCES[each] for each in variant.split(", "))
+    if timed["environment"]["device"] != "cpu":
+        allowed = max(allowed, _GPU_TOLERANCE)
+    if allowed and autocast:
+        allowed = _AUTOCAST_TOLERANCE
+    if not timed["timing"]["in_blocks"]:  # every round starts afresh
+        return [(each, reference[0], allowed) for each in own]
+    # Blocks train on, and a difference in rounding grows. So it is judged after the first.
+    pairs = list(zip(own, reference, strict=False))[: 1 if allowed else None]
+    return [(each, expected, allowed) for each, expected in pairs]
+
+
+def _loss(pairs: list[_LossPair]) -> dict[str, Any]:
+    """Give the verdict, with the first pair that differs, or else the first of all."""
+
+    def mean(losses: list[float]) -> float | None:
+        return statistics.fmean(losses) if all(map(math.isfinite, losses)) else None
+
+    def matches(own: list[float], reference: list[float], tolerance: float) -> bool:
+        return mean(reference) is not None and all(
+            math.isclose(loss, expected, rel_tol=tolerance)
+            for loss, expected in zip(own, reference, strict=True)
+        )
+
+    differing = [pair for pair in pairs if not matches(*pair)]
+    own, reference, _ = (differing or pairs)[0]
     return {
-        "final_loss": mean(rounds[-1]["losses"]),
+        "final_loss": mean(own),
         "reference_loss": mean(reference),
-        "loss_matches": matches,
+        "loss_matches": not differing,
     }
 
 
 def render(report: dict[str, Any]) -> str:
     """Return the report as text: a heading, a line for each row, and notes."""
-    rows = report["results"]
-    table = [_cells(row) for row in rows]
-    widths = [max(len(cells[at]) for cells in table if at < len(cells) - 1) for at in range(6)]
-    lines = [
-        " | ".join([*map(str.ljust, cells[:-1], widths), cells[-1]])  # the last needs no padding
-        for cells in table
-    ]
-    return "\n".join([*heading(report), "", *lines, "", *notes(report)])
+    return "\n".join([*heading(report), "", *table(report), "", *notes(report)])
+
+
+def table(report: dict[str, Any]) -> list[str]:
+    rows = [_cells(row) for row in report["results"]]
+    columns = itertools.zip_longest(*(cells[:-1] for cells in rows), fillvalue="")
+    widths = [max(map(len, column)) for column in columns]  # the last needs no padding
+    return [" | ".join([*map(str.ljust, cells[:-1], widths), cells[-1]]) for cells in rows]
 
 
 def mib(size: float | None) -> str:
@@ -192,14 +214,23 @@ def memory_text(row: dict[str, Any]) -> str:
     )
 
 
-def spread(ratios: Sequence[float]) -> str:
-    return "{1:.2f}x ({0:.2f}-{2:.2f})".format(*ratios)
+def spread(speeds: Sequence[float]) -> str:
+    return "{1:.2f}x ({0:.2f}-{2:.2f})".format(*speeds)
+
+
+def ratio(row: dict[str, Any], key: str = "speedup") -> list[float]:
+    """Return a ratio's median between the ends of its interval, or of a fixed run's range."""
+    if key == "speedup":
+        (low, high), median = row["speedup_range"], row["speedup"]
+    else:
+        low, median, high = row[key]
+    low, high = row.get("intervals", {}).get(key, (low, high))
+    return [low, median, high]
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
     if row["error"]:
         return [row["name"], f"failed: {row['error'][:160]}"]
-    low, high = row["speedup_range"]
     if row["final_loss"] is None:
         loss = "loss is NOT FINITE"
     elif row["loss_matches"]:
@@ -212,7 +243,8 @@ def _cells(row: dict[str, Any]) -> list[str]:
         f"Memory (P90): {memory_text(row)}",
         f"median {row['runtime_median_ms']:.1f} ms",
         f"{row['samples_per_second']:,.0f} samples/s",
-        f"{row['speedup']:.2f}x ({low:.2f}-{high:.2f})",
+        spread(ratio(row)),
+        *([f"{row['times_floor']:.1f}x the floor"] if row["times_floor"] else []),
         loss,
     ]
 
@@ -261,28 +293,78 @@ def _memory_note(rows: list[dict[str, Any]]) -> str:
     return "Memory: a step's peak above the built model, on the worst rank."
 
 
+def ratio_notes(report: dict[str, Any]) -> list[str]:
+    """Say what the ratios refer to, what their brackets hold, and what has ended the run."""
+    settings, timing = report["settings"], report["timing"]
+    has_interval = settings["time_limit"] is not None
+    is_sure = has_interval and timing["rounds"] >= ratios.LEAST_FOR_CONFIDENCE
+    lines = [
+        f"Ratio: speed against {report['baseline']}"
+        + ", in the row's own precision" * settings["compare_autocast"]
+        + f"; median ({f'{ratios.CONFIDENCE:.0%} interval' if is_sure else 'range'}) of "
+        f"{timing['rounds']} {'blocks' if timing['in_blocks'] else 'rounds'} of "
+        f"{timing['steps']} steps."
+    ]
+    if timing["ended_by"] == "precision":
+        lines.append(
+            f"Ended after {timing['seconds']:.0f} s, since every interval was within "
+            f"{100 * settings['precision']:g}% of its ratio."
+        )
+    elif has_interval:
+        lines.append(
+            f"Ended by the time limit of {settings['time_limit']:g} s, with every "
+            f"{'interval' if is_sure else 'range'} within {timing['widest_interval']:.1%} of its "
+            "ratio."
+        )
+    return lines
+
+
+def floor_notes(report: dict[str, Any]) -> list[str]:
+    rates, work = report["machine"], report["work"]
+    products = ", ".join(
+        f"{rates[key] / 1e9:,.0f} GFLOP/s in {name}"
+        for name in ("float32", "bfloat16")
+        if (key := f"{name}_flops") in rates
+    )
+    lines = [f"Machine: {products}; memory reads at {rates['bytes_per_second'] / 1e9:,.0f} GB/s."]
+    if not work:
+        return [*lines, "Floor: none, since the work of your own model cannot be counted."]
+    for autocast in sorted({row["autocast"] for row in report["results"]}):
+        computing, moving = _floor_ms(report, autocast)
+        lines.append(
+            f"Floor{' in bfloat16' * autocast}: {computing + moving:.1f} ms a step, which is "
+            f"{computing:.1f} for {work['flops'] / 1e9:.2f} GFLOP of products and {moving:.1f} for "
+            f"{work['bytes'] / 1e6:.0f} MB of table traffic. It counts no waits."
+        )
+    return lines
+
+
+def check_notes(report: dict[str, Any]) -> list[str]:
+    return [
+        _memory_note([row for row in report["results"] if not row["error"]]),
+        "Loss: checked against the plain loop; for SemiSync, with embeddings one step stale.",
+    ]
+
+
 def notes(report: dict[str, Any]) -> list[str]:
     settings = report["settings"]
     rows = [row for row in report["results"] if not row["error"]]
     ours = [row for row in rows if row["source"] == "embedline" and row["free_tensors"]]
-    lines = [
-        f"Ratio: speed against {report['baseline']}; median (range) of {settings['rounds']} "
-        f"rounds of {settings['steps']} steps.",
-        _memory_note(rows),
-        "Loss: checked against the plain loop; for SemiSync, with embeddings one step stale.",
-    ]
+    lines = [*ratio_notes(report), *floor_notes(report), *check_notes(report)]
     if lanes := {name: at for row in ours for name, at in row["lanes"].items()}:
         lines.append("Lanes: " + ", ".join(f"{name}: {at}" for name, at in lanes.items()) + ".")
     exact = [row for row in ours if row["pipeline"] != "semi-sync"]
+    exact = [row for row in exact if row["autocast"] == settings["autocast"]]  # as that peer is
     if exact and report["fastest_peer"]:
         best = max(exact, key=lambda row: row["speed_against_fastest_peer"][1])
         lines.append(
             f"Our fastest exact row, {best['name']}, against their fastest, "
-            f"{report['fastest_peer']}: {spread(best['speed_against_fastest_peer'])}."
+            f"{report['fastest_peer']}: {spread(ratio(best, 'speed_against_fastest_peer'))}."
         )
     for row in ours:
-        if against := row.get("speed_against_unsplit"):
-            lines.append(f"{row['name']}, against the same unsplit: {spread(against)}.")
+        for key, twin in ("unsplit", "unsplit"), ("float32", "in float32"):
+            if (key := f"speed_against_{key}") in row:
+                lines.append(f"{row['name']}, against the same {twin}: {spread(ratio(row, key))}.")
     if settings.get("wrap"):
         kept = {row["variant"] or "DDP": row["dense_bytes"] for row in rows}
         sizes = ", ".join(f"{name} {mib(size)}" for name, size in kept.items())
@@ -292,7 +374,7 @@ def notes(report: dict[str, Any]) -> list[str]:
     for row in ours:
         if cache := row["cache"]:
             hit_rate = cache["hits"] / max(1, cache["hits"] + cache["misses"])
-            against = row.get("speed_against_ram")
+            against = "speed_against_ram" in row and ratio(row, "speed_against_ram")
             lines.append(
                 f"Cache, {row['name']}: {hit_rate:.1%} hits, {mib(cache['bytes_read'])} read, "
                 f"{mib(cache['bytes_written'])} written"
@@ -303,7 +385,8 @@ def notes(report: dict[str, Any]) -> list[str]:
                 lines.append(f"{row['name']} holds back {call['module']}: {call['reason']}.")
         for other in rows:
             is_twin = all(
-                other[key] == row[key] for key in ("pipeline", "variant", "micro_batches")
+                other[key] == row[key]
+                for key in ("pipeline", "variant", "micro_batches", "autocast")
             )
             if is_twin and not other["free_tensors"] and row["memory_p90_bytes"] is not None:
                 freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]

@@ -13,6 +13,16 @@ from ...common.transfer import move
 from ...pipelines.protocols import outermost_sharded_modules
 
 
+def under_autocast(model: nn.Module, device: torch.device) -> Intercept:
+    """Give a loop without such an option what our pipelines' `autocast` does: only the forward."""
+
+    def call(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device.type, torch.bfloat16):
+            return forward(*args, **kwargs)
+
+    return Intercept(model, "forward", call)
+
+
 class PlainLoop:
     """Copy, forward, backward and step, one after the other, behind a pipeline's `progress`."""
 

@@ -9,7 +9,6 @@ import os
 import runpy
 import shutil
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,13 +54,12 @@ class Subject:
     """Returns an endless iterator that starts at the first batch."""
     before_batch: Callable[[int], None] = lambda number: None
 
-    def feed(self, count: int, seconds: float) -> Iterator[Any]:
-        """Yield `count` batches, each after waiting `seconds`, as a slow loader would."""
+    def feed(self, count: int | None, wait: Callable[[], None]) -> Iterator[Any]:
+        """Yield `count` batches, or endless ones. Call `wait` before each, for a slow loader."""
         batches = self.batches()
-        for number in range(count):
+        for number in itertools.islice(itertools.count(), count):
             self.before_batch(number)
-            if seconds:
-                time.sleep(seconds)
+            wait()
             yield next(batches)
 
     def own_tables(self) -> list[models.EmbeddingTables]:

@@ -14,7 +14,8 @@ from embedline.cli import main
 from tests.support.commands import ROOT, TORCHRUN, forked
 
 SCRIPT = "bench/pipeline_bench.py"
-TINY = "--rows 50 --dim 8 --batch-size 16 --top-mlp 8 --steps 3 --warmup 1 --rounds 1".split()  # noqa: SIM905
+SIZES = ["--rows=50", "--dim=8", "--batch-size=16", "--top-mlp=8", "--warmup=1"]
+TINY = [*SIZES, "--steps=3", "--rounds=1"]
 OURS = [
     "TrainPipelineBase",
     "TrainPipelineSparseDist",
@@ -44,14 +45,15 @@ def test_rows_json_freeing_and_failing_peers(tmp_path):
         is_exact = rows[name]["final_loss"] == rows["plain loop"]["final_loss"]
         assert is_exact == (name != "TrainPipelineSemiSync")
     assert re.search(r"torchrec.TrainPipelineSemiSync +\| failed: \w+Error", result.stdout)
-    assert "time: " in result.stderr and "run/s" in result.stderr  # the progress bar
+    assert "row/s" not in result.stderr  # a progress bar needs a terminal
 
 
 @pytest.mark.slow
 def test_real_data_on_two_ranks_with_every_lane_running(criteo_file):
-    report, rows = bench("--data", criteo_file, "--ranks", 2, "--model", "dlrm")
+    flags = "--ranks=2", "--model=dlrm", "--pipelines=semi-sync,prefetch"
+    report, rows = bench("--data", criteo_file, *flags)
     assert report["data_rows"] == (1 + 3 + 4) * 16 * 2
-    lanes = {lane: at for name in OURS for lane, at in rows[name]["lanes"].items()}
+    lanes = {lane: at for name in OURS[2:] for lane, at in rows[name]["lanes"].items()}
     assert lanes == dict.fromkeys(["loader", "ids", "embeddings", "prefetch"], "thread")
     assert rows["torchrec.TrainPipelineSparseDist"]["loss_matches"]
 
@@ -92,8 +94,9 @@ def test_on_two_hosts(namespaces, tmp_path):
 @pytest.mark.slow
 def test_own_model_and_batches_over_a_slow_link(namespaces):
     """These ranks are fresh Pythons, since nsenter starts them."""
-    report, rows = bench("--model", "examples/custom_module.py:factory", "--workload", "slow-link")
-    assert report["ok"]
+    flags = "--model=examples/custom_module.py:factory", "--workload=slow-link", "--no-peers"
+    report, rows = bench(*flags)
+    assert report["ok"] and report["work"] is rows["plain loop"]["times_floor"] is None
     assert rows["TrainPipelineSemiSync"]["calls"][0]["ahead"] == ["input_dist", "lookup"]
 
 
@@ -147,6 +150,9 @@ def test_a_rank_that_dies_ends_the_run(tmp_path):
         ("--sweep colour=1,2", "SIZE=A,B"),
         ("--sweep tables=1,2 --trace out.json", "has no --trace"),
         ("--micro-batches 2 --pipelines semi-sync", "needs sparse-dist"),
+        ("--rounds 2 --time-limit 5", "--rounds makes a run of fixed length"),
+        ("--tour --workload disk", "Leave out --workload"),
+        ("--kernel --autocast", "has no autocast"),
         ("--own-stack --accelerate", "takes no"),
         ("--embedding-bag --model dlrm --ranks 2", "needs --ranks 1"),
     ],

@@ -17,7 +17,7 @@ from embedline.bench.settings import BenchError, Setup
 from embedline.bench.training import subjects
 from embedline.cli import main
 from embedline.models import Table
-from tests.bench.measuring.test_measuring import SETTINGS, WORKLOAD
+from tests.bench.measuring.test_measuring import SETTINGS, WORKLOAD, time_pass
 from tests.support.tables import make_batches
 
 CUDA, MIB = torch.device("cuda", 0), 2**20
@@ -84,7 +84,7 @@ def test_every_row_gets_pinned_batches_on_a_gpu(source, device, monkeypatch, tmp
     settings = replace(SETTINGS, model="mine:make", workload=workload)
     setup = Setup(device, 0, 1, 4, 13, (Table("a", 10, 4),))
     with subjects.SubjectFactory(settings, setup, tmp_path).build("") as subject:
-        for batch in subject.feed(3, 0):
+        for batch in subject.feed(3, lambda: None):
             ids = batch.sparse_features
             for tensor in (batch.dense_features, batch.labels, ids.values(), ids.lengths()):
                 assert hasattr(tensor, "was_pinned") == (device == CUDA)
@@ -110,16 +110,12 @@ def result_on(device, memory):
             ("ours (no freeing)", "embedline", False),
             ("torchrec.TrainPipelineSparseDist", "torchrec", True),
         ]
-        same = {"pipeline": "", "variant": "", "micro_batches": 1, "rounds": [measured]}
+        same = {"pipeline": "", "variant": "", "micro_batches": 1, "autocast": False}
+        same["rounds"] = [measured]
         return [{"name": n, "source": s, "free_tensors": f, **same} for n, s, f in rows]
 
-    timed = {
-        "runs": runs({"readings": [1, 1], "total": 2, "losses": [1], "lanes": {}, "calls": []}),
-        "environment": {"device": device, "threads_per_rank": 1, "packages": {}},
-        "data_rows": None,
-        "own_batches": False,
-        "loader_seconds": 0,
-    }
+    measured = {"readings": [1, 1], "total": 2, "losses": [1], "lanes": {}, "calls": []}
+    timed = time_pass(runs(measured), device)
     return report.build(SETTINGS, {"time": timed, "memory": {"runs": memory and runs(memory)}})
 
 

@@ -19,17 +19,34 @@ SETTINGS = Settings(
 )  # fmt: skip
 
 
-def run(name, source, rounds, loss=0.5):
-    results = [{"readings": r, "total": sum(r), "losses": [loss, 1.0]} for r in rounds]
-    pipeline = "sparse-dist" if source != "plain" else ""
+def run(name, source, rounds, loss=0.5, **identity):
+    facts = {"losses": [loss, 1.0], "lanes": {}, "calls": [], "timeline": [None]}
     return {
         "name": name,
         "source": source,
-        "pipeline": pipeline,
+        "pipeline": "sparse-dist" if source != "plain" else "",
         "free_tensors": True,
         "variant": "",
         "micro_batches": 1,
-        "rounds": results,
+        "autocast": False,
+        "rounds": [{"readings": r, "total": sum(r), **facts} for r in rounds],
+        **identity,
+    }
+
+
+def time_pass(runs, device="cpu", **timing):
+    """What the ranks return. A step needs 2 ms for float32 products, and 1 ms for its tables."""
+    rounds = len(runs[0]["rounds"])
+    usual = {"ended_by": "rounds", "rounds": rounds, "seconds": 1, "in_blocks": False, "steps": 2}
+    return {
+        "runs": runs,
+        "timing": {**usual, **timing},
+        "machine": {"float32_flops": 1e9, "bfloat16_flops": 2e9, "bytes_per_second": 1e9},
+        "work": {"flops": 2e6, "bytes": 1e6},
+        "environment": {"device": device, "threads_per_rank": 1, "packages": {}},
+        "data_rows": None,
+        "own_batches": False,
+        "loader_seconds": 0,
     }
 
 
@@ -39,14 +56,7 @@ def build(loss):
         run("ours", "embedline", [[10, 10], [10, 30], [5, 5]], loss),
         run("torchrec.TrainPipelineSparseDist", "torchrec", [[20, 20], [20, 20], [15, 15]]),
     ]
-    timed = {
-        "runs": runs,
-        "environment": {"device": "cpu"},
-        "data_rows": None,
-        "own_batches": False,
-        "loader_seconds": 0,
-    }
-    return report.build(SETTINGS, {"time": timed, "memory": {"runs": runs}})
+    return report.build(SETTINGS, {"time": time_pass(runs), "memory": {"runs": runs}})
 
 
 def test_ratios_pair_the_rounds():

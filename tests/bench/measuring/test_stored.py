@@ -11,7 +11,7 @@ from tests.bench.measuring.test_measuring import SETTINGS
 
 SETTINGS_KEYS = """name workload model data device pipelines peers compare_freeing accelerate
 prefetch_batches table_dir threads steps memory_steps rounds seed soak wrap own_stack compile
-micro_batches embedding_bag"""
+micro_batches embedding_bag autocast compare_autocast time_limit precision"""
 WORKLOAD_KEYS = """ranks rows dim batch_size ids_per_bag top_mlp tables link_gbit loader_wait
 on_the_fly placement cache_fraction files warmup"""
 
@@ -32,7 +32,8 @@ def test_settings_survive_json():
 
 def test_settings_from_before_a_flag_existed_open():
     values = SETTINGS.to_json()
-    del values["embedding_bag"]
+    for key in ("embedding_bag", "autocast", "compare_autocast", "time_limit", "precision"):
+        del values[key]
     assert Settings.from_json(values) == SETTINGS
 
 

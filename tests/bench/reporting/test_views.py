@@ -99,6 +99,10 @@ def test_the_trace_has_each_lane_of_each_rank_in_order(folder):
         ({"speedup": 1.85, "speedup_range": [1.8, 1.86]}, []),
         ({"speedup": 1.5, "speedup_range": [1.4, 1.95]}, []),
         ({"speedup": 1.5, "speedup_range": [1.4, 1.6]}, ["slower"]),
+        (
+            {"speedup": 1.5, "speedup_range": [1, 3], "intervals": {"speedup": [1.4, 1.6]}},
+            ["slower"],
+        ),
         ({"round_mean_ms": [1e6]}, []),  # TorchRec slowed down as much
         ({"memory_p90_bytes": 54 << 20}, []),
         ({"memory_p90_bytes": 60 << 20}, ["more memory"]),
@@ -130,8 +134,9 @@ def test_the_command_fails_on_a_regression_against_an_early_report(result, tmp_p
     row_of(result).update(speedup=1e6, speedup_range=[1e6, 1e6])
     result["format_version"] = 1
     del result["fastest_peer"], result["settings"]["wrap"], result["settings"]["micro_batches"]
+    del result["timing"], result["machine"], result["work"], result["settings"]["autocast"]
     for row in result["results"]:
-        for key in ("micro_batches", "overlap", "stages", "speed_against_fastest_peer"):
+        for key in ("micro_batches", "overlap", "stages", "speed_against_fastest_peer", "autocast"):
             row.pop(key, None)
         del row["memory_reserved_bytes"]
     (tmp_path / "old.json").write_text(json.dumps(result))
@@ -145,6 +150,7 @@ def test_the_command_fails_on_a_regression_against_an_early_report(result, tmp_p
         (lambda old: old.update(format_version=3), "Upgrade"),
         (lambda old: old.pop("results"), "no report of the pipelines"),
         (lambda old: old["settings"]["workload"].update(rows=7), "measured with rows=7"),
+        (lambda old: old["settings"].update(autocast=True), "measured with autocast=True"),
     ],
 )
 def test_a_report_of_something_else_is_refused(result, tmp_path, change, message):
