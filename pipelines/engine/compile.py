@@ -52,8 +52,10 @@ class CompiledSchedule:
     why_no_threads: str
     batches_in_flight: int
     """How many batches may be in use while the loader produces the next."""
+    may_rest: tuple[str, ...]
+    """The lanes that may turn out to have nothing to hide. See Note [A lane rests]."""
     may_inline_ids: bool
-    """Whether the ids lane may turn out to have nothing to hide."""
+    """Whether `input_dist` may then be left to forward, since no lookup depends on its place."""
     first_step_differs: bool
     """Whether a trace's first step rounds differently, so a resumed run must repeat that."""
 
@@ -71,9 +73,8 @@ def compile_schedule(schedule: Schedule, options: Options, setting: Setting) -> 
     threaded |= set(schedule.custom_lanes)
     own = [entry for entry in schedule.entries if entry.lane in schedule.custom_lanes]
     trailing = tuple(dict.fromkeys(entry.lane for entry in own if not entry.offset))
-    only_ids = [lane for lane in SPARSE_LANES if lane in schedule.lanes] == [IDS]
+    may_rest = tuple(lane for lane in _lanes_that_may_rest(schedule, setting) if lane in threaded)
     communicating = COMMUNICATING_LANES if setting.modules_communicate else ()
-    has_work_to_hide = setting.modules_communicate or setting.works_on_host
     return CompiledSchedule(
         schedule=schedule.with_chained_entries(threaded & {IDS}),
         threaded_lanes=threaded,
@@ -87,9 +88,22 @@ def compile_schedule(schedule: Schedule, options: Options, setting: Setting) -> 
             2 if options["accumulate"] > 1 else 0,
             0 if options["execute_all_batches"] else HELD_BACK_BATCHES + 1,
         ),
-        may_inline_ids=only_ids and IDS in threaded and not has_work_to_hide,
+        may_rest=may_rest,
+        may_inline_ids=IDS in may_rest and {EMBEDDINGS, EXCHANGE}.isdisjoint(schedule.lanes),
         first_step_differs=has_microbatches,
     )
+
+
+def _lanes_that_may_rest(schedule: Schedule, setting: Setting) -> tuple[str, ...]:
+    if setting.has_streams:
+        return ()
+    loader = () if setting.has_other_ranks else (LOADER,)
+    sparse = [entry.stage for entry in schedule.entries if entry.lane in SPARSE_LANES]
+    written = {field for stage in sparse for field in stage.writes}
+    users = (entry.stage for entry in schedule.entries if entry.stage.is_custom)
+    is_shared = any(stage in sparse or written.intersection(stage.reads) for stage in users)
+    has_work_to_hide = setting.modules_communicate or setting.works_on_host
+    return loader if is_shared or has_work_to_hide else (*loader, IDS, PREFETCH, EMBEDDINGS)
 
 
 def _threaded_lanes(options: Options, setting: Setting) -> frozenset[str]:

@@ -5,22 +5,25 @@ up to the entry's offset that has not had it yet. In a steady step that is one b
 step it is several, which fills the pipeline with no start-up code.
 """
 
+import functools
 import itertools
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ..core.context import read_field
-from ..core.schedule import ScheduleEntry
+from ..core.schedule import Schedule, ScheduleEntry
 from ..data import random_state
 from ..data.batch_queue import BatchQueue, InFlightBatch
 from ..data.progress import TrainProgress
 from ..data.queue_selector import QueueSelector
 from ..errors import PipelineError, logger
-from ..execution.lanes import LOADER, MAIN, NOTHING_TO_DO, Job, StageFuture
+from ..execution.lane_pool import LanePool
+from ..execution.lanes import LOADER, MAIN, NOTHING_TO_DO, SUCCEEDED, Job, StageFuture
+from ..sparse.inline_policy import TURN_SECONDS
 from ..stages.env import StageEnv
 from .compile import HELD_BACK_BATCHES
-from .meters import Meters
+from .meters import Meters, StageMeter
 from .resources import PipelineResources
 
 
@@ -32,6 +35,57 @@ class StepResult(NamedTuple):
 
 def _pass_on() -> None:
     pass
+
+
+class _Plan:
+    """What follows from a stage's entry, worked out once."""
+
+    def __init__(self, entry: ScheduleEntry, schedule: Schedule, lanes: LanePool) -> None:
+        self.stage = stage = entry.stage
+        self.lane, self.needs, self._streams = (
+            lanes[entry.lane],
+            schedule.needs[stage],
+            lanes.streams,
+        )
+        self.rewrites = not set(stage.reads).isdisjoint(stage.writes)
+        self.needs_no_future = entry.lane == MAIN and not lanes.streams
+        # With custom lanes, a field may have writers on several lanes.
+        self._from_other_lanes = [
+            field
+            for field in stage.reads
+            if schedule.custom_lanes or schedule.writers[field].lane != entry.lane
+        ]
+
+    def run(
+        self,
+        job: Job,
+        batch: InFlightBatch,
+        meter: StageMeter,
+        needs: Sequence[StageFuture],
+        after: Sequence[StageFuture],
+    ) -> None:
+        """Run a job between its waits and its frees. See Note [Tensor lifetime]."""
+        stage, context = self.stage, batch.context
+        try:
+            if needs or after:
+                start = time.perf_counter()
+                for future in after:
+                    future.wait()  # its failure belongs to a later batch, and is raised there
+                for future in needs:
+                    if stage.always:
+                        future.wait()
+                        context._upstream_error = future.error
+                    else:
+                        future.result()
+                meter.waiting += time.perf_counter() - start
+            if context.past_end and not stage.always:
+                return
+            if self._streams:
+                for field in self._from_other_lanes:
+                    self._streams.record_stream(read_field(context, field))
+            meter.run(job, context, stage.writes)
+        finally:
+            batch.finish(stage)
 
 
 def _chains(entries: Sequence[ScheduleEntry]) -> list[tuple[int, list[ScheduleEntry]]]:
@@ -59,8 +113,8 @@ class ScheduleExecutor:
         awaited = [offset for entry in schedule.entries for _, offset in entry.after]
         self._furthest_awaited = max(awaited, default=0)
         """How far ahead the batches lie that the main lane waits for within a step."""
-        stages = (entry.stage for entry in schedule.entries)
-        self._rewriters = {each for each in stages if set(each.reads) & set(each.writes)}
+        self._plans = {each.stage: _Plan(each, schedule, self._lanes) for each in schedule.entries}
+        self._loader = self._lanes[LOADER]
         self._steady_chains = _chains(schedule.entries)
         # In a first step nothing is known to send ahead until the forward has run.
         self._first_chains = _chains(schedule.first_step((MAIN, LOADER, *schedule.custom_lanes)))
@@ -77,7 +131,7 @@ class ScheduleExecutor:
         """The stages that a step does not wait for, such as a table update. They fail later."""
         self._trailing = [entry.stage for entry in own if entry.stage in self._tracked]
         self._last_trailing_jobs: list[StageFuture] = []
-        self._has_custom_lanes, lanes = bool(schedule.custom_lanes), self._lanes
+        lanes = self._lanes
         self.queues = QueueSelector(
             self._options,
             progress,
@@ -97,6 +151,7 @@ class ScheduleExecutor:
         """Run a queue's next batch. Raise StopIteration if there is none."""
         self._lanes.raise_tracked_failure()
         env.attachment.unlock_caches()
+        env.attachment.inline_policy.begin_step()
         has_ended = self._has_ended(env, queue)
         if env.training and self._progress.random_state:
             random_state.restore(self._progress.random_state, self._options["device"])
@@ -138,7 +193,8 @@ class ScheduleExecutor:
             env.optimizer_step.begin_batch(sees_next and queue.in_flight[1].context.past_end)
         for offset, chain in self._first_chains if env.is_first else self._steady_chains:
             self._launch_up_to(env, queue, chain, offset)
-            self._raise_if_overwritten(queue)
+            if queue.source.overwrite_check.problem:
+                self._raise_if_overwritten(queue)
         for stage in self._awaited_at_end:
             futures[stage].result()
         if self._trailing:  # they may lag by one step, so that their batches do not pile up
@@ -212,86 +268,71 @@ class ScheduleExecutor:
         self, env: StageEnv, queue: BatchQueue, entries: list[ScheduleEntry], offset: int
     ) -> None:
         """Launch these entries for each batch up to `offset` that has not had them."""
+        in_flight, loader = queue.in_flight, self._loader
+        has_turn = entries[0].lane == LOADER and loader.rests and loader.is_idle
+        last = None
         for place in range(offset + 1):
-            if place == len(queue.in_flight):
+            if place == len(in_flight):
                 context = self._options["context_type"](index=queue.next_index)
                 batch = InFlightBatch(
                     context, self._schedule, self._options["free_tensors"], self.pinned_fields
                 )
-                queue.in_flight.append(batch)
+                in_flight.append(batch)
                 queue.next_index += 1
-            batch = queue.in_flight[place]
+            batch = in_flight[place]
             for entry in entries:
                 if entry.stage not in batch.futures:
-                    self._launch(env, queue, entry, batch)
+                    last = self._launch(env, queue, entry, batch)
+        if has_turn and last:
+            last.wait_on_host(TURN_SECONDS)  # see Note [A lane rests]
 
     def _launch(
         self, env: StageEnv, queue: BatchQueue, entry: ScheduleEntry, batch: InFlightBatch
     ) -> StageFuture:
         """Bind a stage to a batch and submit its job, after the stages that it needs."""
-        stage, lane = entry.stage, self._lanes[entry.lane]
-        needs = []
-        for need in self._schedule.needs[stage]:
-            needs.append(batch.futures.get(need.stage) or self._launch(env, queue, need, batch))
-        batch.context._is_current = batch is queue.in_flight[0]
-        job = stage.bind(env, batch.context)
-        if job is None and stage in self._rewriters:
-            job = _pass_on  # its readers wait for it, and so for the field's earlier writer
+        stage, futures, context = entry.stage, batch.futures, batch.context
+        plan, needs = self._plans[stage], []
+        for need in plan.needs:
+            future = futures.get(need.stage) or self._launch(env, queue, need, batch)
+            if stage.always or (future is not SUCCEEDED and future is not NOTHING_TO_DO):
+                needs.append(future)
+        context._is_current = batch is queue.in_flight[0]
+        job = stage.bind(env, context)
         if job is None:
-            batch.futures[stage] = NOTHING_TO_DO
-            batch.finish(stage)
-            return NOTHING_TO_DO
+            if not plan.rewrites:
+                futures[stage] = NOTHING_TO_DO
+                batch.finish(stage)
+                return NOTHING_TO_DO
+            job = _pass_on  # its readers wait for it, and so for the field's earlier writer
         after = []
         for other, offset in entry.after:
             after.append(queue.in_flight[offset].futures[other])
-        for earlier in () if lane.threaded else (*needs, *after):
+        lane, is_ready = plan.lane, entry.lane != LOADER
+        for earlier in needs + after:
             if not earlier.done:
-                self._wait(earlier, entry)  # Ctrl-C here leaves the stage to a later call
+                if lane.threaded:
+                    is_ready = False
+                else:
+                    self._wait(earlier, entry)  # Ctrl-C here leaves the stage to a later call
         if entry.after_main:
             lane.wait_current_stream()
         job = env.coordinator.guard_job(job, entry.lane, env.training, stage.is_custom)
-        future = batch.futures[stage] = StageFuture()
-        lane.submit(self._with_waits_and_frees(job, entry, batch, needs, after), future)
+        meter = self._meters.of(entry)
+        if plan.needs_no_future:
+            try:
+                futures[stage] = SUCCEEDED
+                plan.run(job, batch, meter, needs, after)
+            except BaseException as error:
+                futures[stage] = StageFuture()
+                futures[stage].finish(error)
+                raise
+            return SUCCEEDED
+        future = futures[stage] = StageFuture()
+        job = functools.partial(plan.run, job, batch, meter, needs, after)
+        lane.submit(job, future, is_ready=is_ready)
         if entry.lane == MAIN:
             if future.error is not None:
                 raise future.error
         elif stage in self._tracked:
             self._lanes.track(future)  # no later stage would report its failure
         return future
-
-    def _with_waits_and_frees(
-        self,
-        job: Job,
-        entry: ScheduleEntry,
-        batch: InFlightBatch,
-        needs: list[StageFuture],
-        after: list[StageFuture],
-    ) -> Job:
-        """Wrap a job in what follows from its entry. See Note [Tensor lifetime]."""
-        streams, writers = self._lanes.streams, self._schedule.writers
-        has_custom_lanes = self._has_custom_lanes  # then a field may have writers on several lanes
-        stage, context, meter = entry.stage, batch.context, self._meters.of(entry)
-
-        def wrapped() -> None:
-            start = time.perf_counter()
-            try:
-                for future in after:
-                    future.wait()  # its failure belongs to a later batch, and is raised there
-                for future in needs:
-                    if stage.always:
-                        future.wait()
-                        context._upstream_error = future.error
-                    else:
-                        future.result()
-                meter.waiting += time.perf_counter() - start
-                if context.past_end and not stage.always:
-                    return
-                if streams:
-                    for field in stage.reads:
-                        if has_custom_lanes or writers[field].lane != entry.lane:
-                            streams.record_stream(read_field(context, field))
-                meter.run(job, context, stage.writes)
-            finally:
-                batch.finish(stage)
-
-        return wrapped

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..execution.lane_pool import LanePool
-from ..execution.lanes import EMBEDDINGS, LOADER, MAIN, PREFETCH
+from ..execution.lanes import EMBEDDINGS, IDS, LOADER, MAIN, PREFETCH
 from ..protocols import outermost_sharded_modules
 from ..sparse.call_trace import CallTrace, TracedCall
 from .resources import PipelineResources
@@ -57,19 +57,20 @@ class Explanation(list[CallReport]):
     """What `pipeline.explain()` returns: a list of `CallReport` that prints as a report.
 
     Its attribute `stages` has the lane of each stage of your own. If `non_finite`, `clip_norm` or
-    `grad_scaler` makes each step wait for the GPU, its attribute `why_host_checks` says why.
+    `grad_scaler` makes each step wait for the GPU, its attribute `why_host_checks` says why. Its
+    attribute `resting` lists the lanes that have nothing to hide at present.
 
     Args:
         calls: The reports.
         lanes: For each lane, where it runs. It is kept as the attribute `lanes`.
-        _rests: Whether `input_dist` runs inline at present, since the ids lane would gain nothing.
+        _rests: Whether the ids lane rests at present, since it would gain nothing.
     """
 
     def __init__(
         self, calls: Iterable[CallReport], lanes: dict[str, str], _rests: bool = False
     ) -> None:
         super().__init__(calls)
-        self.lanes, self._rests = lanes, _rests
+        self.lanes, self.resting = lanes, [IDS] * _rests
         self.stages: dict[str, str] = {}
         self.why_host_checks = ""
 
@@ -79,7 +80,8 @@ class Explanation(list[CallReport]):
         lines += [f"stage {name}: on lane {lane}" for name, lane in self.stages.items()]
         if self.why_host_checks:
             lines.append(f"The checks of a step wait for the GPU: {self.why_host_checks}.")
-        return "\n".join(lines + ["The ids lane rests: it has nothing to hide."] * self._rests)
+        lines += [f"The {name} lane rests: it has nothing to hide." for name in self.resting]
+        return "\n".join(lines)
 
 
 def explain(
@@ -103,8 +105,8 @@ def explain(
         return Explanation(calls, {})
     lanes = {name: _where(name, resources) for name in resources.lanes if name != MAIN}
     lanes.update({name: f"unused ({why})" for name, why in traces[True].unused_lanes.items()})
-    policy = resources.attachment.inline_policy
-    report = Explanation(calls, lanes, bool(policy and policy.inline_batches_left))
+    report = Explanation(calls, lanes)
+    report.resting = resources.attachment.inline_policy.resting_lanes()
     own = (
         e for e in resources.compiled.schedule.entries if e.stage.is_custom or e.stage.is_replaced
     )

@@ -75,7 +75,7 @@ class PipelineResources:
             device_streams,
             compiled.trailing_lanes,
         )
-        policy = InlinePolicy() if compiled.may_inline_ids else None
+        policy = InlinePolicy(self.lanes, compiled.may_rest, compiled.may_inline_ids, driven)
         self.attachment = ModuleAttachment(found, patch_type, self.lanes, options, policy)
         if self._modules_group:
             self.coordinator.create_lane_groups(compiled.lanes_with_groups, self._modules_group)

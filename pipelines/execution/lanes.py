@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -88,6 +89,9 @@ class StageFuture:
 NOTHING_TO_DO = StageFuture()
 """The outcome of a stage that had no job for its batch."""
 NOTHING_TO_DO.finish()
+SUCCEEDED = StageFuture()
+"""The outcome of a job that has run on the caller's thread, with no device."""
+SUCCEEDED.finish()
 
 
 class Lane:
@@ -112,17 +116,36 @@ class Lane:
     ) -> None:
         self.name = name
         self.threaded = thread
+        self.rests = False
+        """See Note [A lane rests]."""
+        self._seconds = self._working = 0.0
+        self._used_thread = False
         self._streams = streams
         self._stream = streams.new() if streams and stream else given_stream
         self._jobs: queue.SimpleQueue[tuple[Job, StageFuture] | None] = queue.SimpleQueue()
         self._unfinished: set[StageFuture] = set()
         self._worker: WorkerThread | None = None
 
-    def submit(self, job: Job, future: StageFuture | None = None) -> StageFuture:
-        """Queue or run a job. Its exception goes into the future."""
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
+    def take_usage(self) -> tuple[float, float, bool]:
+        """Since the last call: seconds and CPU seconds at rest, and whether the thread ran."""
+        usage = self._seconds, self._working, self._used_thread
+        self._seconds, self._working, self._used_thread = 0.0, 0.0, False
+        return usage
+
+    def submit(
+        self, job: Job, future: StageFuture | None = None, *, is_ready: bool = False
+    ) -> StageFuture:
+        """Queue or run a job. Its exception goes into the future.
+
+        `is_ready` says that the job waits for no other, and may run on any thread.
+        """
         future = future or StageFuture()
-        if not self.threaded:
-            self._run(job, future)
+        if not self.threaded or (is_ready and self.rests and not self._unfinished):
+            self._run(job, future, is_timed=self.rests)
             if future.error is not None and not isinstance(future.error, Exception):
                 raise future.error  # Ctrl-C does not wait for its batch's turn
             return future
@@ -130,12 +153,15 @@ class Lane:
             self._jobs, name = queue.SimpleQueue(), f"embedline-{self.name}"
             self._worker = WorkerThread(None, self._work, name, (self._jobs,), daemon=True)
             self._worker.start()
+        self._used_thread = True
         self._unfinished.add(future)
         self._jobs.put((job, future))
         return future
 
-    def _run(self, job: Job, future: StageFuture) -> None:
+    def _run(self, job: Job, future: StageFuture, is_timed: bool) -> None:
         streams, error = self._streams, None
+        if is_timed:
+            start, thread_start = time.perf_counter(), time.thread_time()
         try:
             if streams and self.threaded:
                 streams.adopt_thread()
@@ -146,6 +172,9 @@ class Lane:
                 job()
         except BaseException as failure:
             error = failure
+        if is_timed:
+            self._working += time.thread_time() - thread_start
+            self._seconds += time.perf_counter() - start
         event = None
         if streams and error is None:
             try:
@@ -157,7 +186,7 @@ class Lane:
     def _work(self, jobs: queue.SimpleQueue[tuple[Job, StageFuture] | None]) -> None:
         while (item := jobs.get()) is not None:
             if not item[1].done:
-                self._run(*item)
+                self._run(*item, is_timed=self.rests and self.name == LOADER)
             self._unfinished.discard(item[1])
             del item  # an idle lane must not keep its last batch alive
 
@@ -170,7 +199,7 @@ class Lane:
 
     def join(self) -> None:
         """Order the caller after everything submitted so far."""
-        for future in self._unfinished.copy():
+        for future in self._unfinished.copy() if self._unfinished else ():
             future.wait_on_host()
         if self._streams and self._stream:
             self._streams.current().wait_stream(self._stream)

@@ -38,7 +38,7 @@ class ModuleAttachment:
         patch_type: Stands in for their `forward`. With None, the pipeline drives none of them.
         lanes: The pipeline's lanes.
         options: The pipeline's options.
-        inline_policy: Given if the ids lane may turn out to have nothing to hide.
+        inline_policy: Decides which lanes rest.
 
     Attributes:
         modules: The modules that the pipeline drives, by name.
@@ -54,7 +54,7 @@ class ModuleAttachment:
         patch_type: type[ForwardPatch] | None,
         lanes: LanePool,
         options: Options,
-        inline_policy: InlinePolicy | None,
+        inline_policy: InlinePolicy,
     ) -> None:
         self.lanes, self.options, self.inline_policy = lanes, options, inline_policy
         self.modules = {sharded.name: sharded for sharded in found} if patch_type else {}

@@ -45,7 +45,10 @@ class PipelinedForward(ForwardPatch):
     @never_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Return what the module's own `forward` would for these arguments."""
-        current, sharded, arguments = self._attachment.forward_pass, self._sharded, (args, kwargs)
+        return self._serve((args, kwargs))
+
+    def _serve(self, arguments: Arguments) -> Any:
+        current, sharded = self._attachment.forward_pass, self._sharded
         if on_worker_thread():
             raise PipelineError(
                 f"{sharded.name} was called on one of the pipeline's threads, where it would race "
@@ -192,14 +195,17 @@ class EmbeddingPipelinedForward(PipelinedForward):
 class PrefetchPipelinedForward(PipelinedForward):
     """The `PipelinedForward` of the Prefetch pipeline. Its rows are in the module's cache."""
 
-    @never_compiled
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Return what the module's own `forward` would for these arguments."""
-        result = super().__call__(*args, **kwargs)
-        if self._attachment.forward_pass is None or not self._sharded.prefetch_is_exclusive:
+    def _serve(self, arguments: Arguments) -> Any:
+        result = super()._serve(arguments)
+        if not (self._sharded.prefetch_is_exclusive and self._prefetches()):
             return result
         # The next batch's prefetch overlaps the dense backward, but never the table's update.
         return awaitables.before_backward(result, self._attachment.lanes[PREFETCH].join)
+
+    def _prefetches(self) -> bool:
+        """False outside a step, and while there is no cache to fill. See Note [A lane rests]."""
+        current = self._attachment.forward_pass
+        return current is not None and not current.context._input_dist_is_inline
 
     def _hand_over(self, context: TrainPipelineContext, key: CallKey) -> Any:
         context.prefetched.pop(key, None)
@@ -207,7 +213,7 @@ class PrefetchPipelinedForward(PipelinedForward):
 
     def _run_own_forward(self, arguments: Arguments) -> Any:
         module, lanes = self._sharded.module, self._attachment.lanes
-        if not hasattr(module, "prefetch"):
+        if not (self._prefetches() and hasattr(module, "prefetch")):
             return super()._run_own_forward(arguments)
         forward_stream = lanes.streams.current() if lanes.streams else None
 
@@ -222,7 +228,7 @@ class PrefetchPipelinedForward(PipelinedForward):
                     module.prefetch(dist_input=dist_input, forward_stream=forward_stream, ctx=ctx)
 
             lanes[PREFETCH].wait_current_stream()
-            lanes[PREFETCH].submit(job).result()
+            lanes[PREFETCH].submit(job, is_ready=True).result()
             return compute(ctx, *args, **kwargs)
 
         self._attachment.forget_prefetches(self._sharded)

@@ -94,6 +94,8 @@ class SparseDriver:
             self._patch = weakref.ref(patch)
         self._waiting.append(_WaitingBatch(TrainPipelineContext(self._next_index, batch=batch)))
         self._next_index += 1
+        if PREFETCH not in self._lanes:
+            self._attachment.inline_policy.begin_step()
         if len(self._waiting) > capacity:
             self._warn_of_unused_batch()
             self._drop_oldest(len(self._waiting) - capacity)
@@ -226,7 +228,8 @@ class SparseDriver:
         if stage not in _EXCHANGE[1:]:  # the waits must not queue behind the dense step
             self._lanes[lane].wait_current_stream()
         waiting.future = StageFuture()
-        self._lanes[lane].submit(after_previous, waiting.future)
+        is_ready = previous is None or previous.done
+        self._lanes[lane].submit(after_previous, waiting.future, is_ready=is_ready)
 
     def _wait(self, waiting: _WaitingBatch) -> None:
         if waiting.future is None:

@@ -13,7 +13,6 @@ from ..execution.lanes import EMBEDDINGS, IDS, Job
 from ..sparse.arg_info import CallArgs
 from ..sparse.awaitables import finish_awaitables
 from ..sparse.call_trace import TracedCall
-from ..sparse.inline_policy import InlinePolicy
 from ..sparse.modules import Arguments, use_process_group
 from ..sparse.named_inputs import NamedInput
 from ..sparse.pipelined_forward import EarlyLookup
@@ -26,10 +25,8 @@ from .env import StageEnv
 @stage("exchange_sizes", reads=("batch",), writes=("sent", "module_contexts", "size_requests"))
 def start_input_dist(env: StageEnv, context: TrainPipelineContext) -> Job | None:
     """Run the postprocs, and each `input_dist`, which starts the exchange of the numbers of ids."""
-    policy = env.attachment.inline_policy
-    if policy and policy.runs_next_inline(env.attachment.modules.values()):
+    if env.attachment.inline_policy.skips_ids:
         context._input_dist_is_inline = True
-        env.lanes[IDS].end_idle_thread()
         return None
     calls, training = env.trace.pipelined_calls(), env.training
     thread_state, lane_group = env.thread_state.for_inputs(), env.coordinator.lane_group(IDS)
@@ -87,12 +84,7 @@ def _arguments_ahead(
     return arguments
 
 
-def _wait_for_each(
-    env: StageEnv,
-    requests: dict[Any, Any],
-    results: dict[Any, Any],
-    policy: InlinePolicy | None = None,
-) -> Job | None:
+def _wait_for_each(env: StageEnv, requests: dict[Any, Any], results: dict[Any, Any]) -> Job | None:
     modules, thread_state = env.attachment.modules, env.thread_state.for_inputs()
     lane_group = env.coordinator.lane_group(IDS)
 
@@ -101,8 +93,6 @@ def _wait_for_each(
         with thread_state.applied(), use_process_group(used, "input", lane_group):
             for key in list(requests):
                 results[key] = requests.pop(key).wait()
-        if policy and results:
-            policy.note_batch()
 
     return job if modules else None
 
@@ -120,13 +110,14 @@ def wait_input_dist_tensors(env: StageEnv, context: TrainPipelineContext) -> Job
     """Wait for the ids."""
     if context._input_dist_is_inline:
         return None
-    policy = env.attachment.inline_policy
-    return _wait_for_each(env, context.id_requests, context.dist_inputs, policy)
+    return _wait_for_each(env, context.id_requests, context.dist_inputs)
 
 
 @stage("prefetch", reads=("dist_inputs", "module_contexts"), writes=("prefetched",))
 def prefetch(env: StageEnv, context: TrainPipelineContext) -> Job | None:
     """Let each module bring the batch's rows into its cache."""
+    if context._input_dist_is_inline:
+        return None
     modules, thread_state = env.attachment.modules, env.thread_state
     forward_stream = env.lanes.streams.current() if env.lanes.streams else None
 

@@ -41,7 +41,9 @@ def test_the_given_schedule_is_left_as_it_was():
     assert schedule.entries == before
 
 
-def test_only_a_lone_ids_lane_on_one_rank_may_run_inline():
-    assert compiled(schedules.sparse_dist(), Setting()).may_inline_ids
-    assert not compiled(schedules.sparse_dist(), TWO_RANKS).may_inline_ids
-    assert not compiled(schedules.prefetch(), Setting()).may_inline_ids
+def test_lanes_may_rest_only_on_one_cpu_rank():
+    alone = compiled(schedules.semi_sync(), Setting())
+    assert alone.may_rest == ("loader", "ids", "embeddings") and not alone.may_inline_ids
+    assert compiled(schedules.prefetch(), Setting()).may_inline_ids
+    for setting in (TWO_RANKS, Setting(has_streams=True)):
+        assert not compiled(schedules.prefetch(), setting).may_rest
