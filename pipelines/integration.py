@@ -54,6 +54,12 @@ class PipelineAccess:
         if resources := self._pipeline._resources:
             resources.lanes.join(*SPARSE_LANES)
 
+    def end_lane_threads(self) -> None:
+        """Wait for all lanes, and end their threads until their next jobs."""
+        if resources := self._pipeline._resources:
+            for name in resources.lanes:
+                resources.lanes[name].end_thread()
+
     def reset_ddp_buckets(self) -> None:
         """Make DDP round as in a run that starts here. Every rank must call this."""
         self._pipeline._step.ddp.reset_buckets()

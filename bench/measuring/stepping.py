@@ -86,9 +86,13 @@ class Stepper:
         self._loader.pause()
         recorded = self._recorder.stop(steps)
         self.advance(after)
-        if isinstance(self._loop, TrainPipeline):  # or its lanes would take the next row's time
-            PipelineAccess(self._loop).wait_for_sparse_lanes()
+        self.pause()
         return {"readings": meter.readings(), "losses": self._losses.sum().item(), **recorded}
+
+    def pause(self) -> None:
+        """Leave nothing behind that would slow the next row: no job, and no OpenMP team."""
+        if isinstance(self._loop, TrainPipeline):
+            PipelineAccess(self._loop).end_lane_threads()
 
     def facts(self) -> dict[str, Any]:
         subject = self._subject

@@ -68,7 +68,9 @@ class Pass:
         # The first run in a process pays for page faults and code generation.
         with self._subjects.build("") as subject:
             first = self._train(self._plain, subject, Clock, min(settings.steps, 10))["readings"]
-            needed = self._count_work(subject)
+            is_built_in = settings.model in MODELS
+            flops = work.count_flops(settings, subject.model) if is_built_in else 0
+            ids = work.distinct_ids(next(subject.batches())) if is_built_in else []
         del subject
         _freeze_libraries()
         if settings.workload.loader_wait:
@@ -85,10 +87,16 @@ class Pass:
         # The reference ends where a row's first turn does, and it runs a tail of its own.
         stale_steps = lead_in(settings) + steps - TAIL_BATCHES if in_blocks else steps
         seconds = min(_RATE_SHARE * timing["seconds"], _RATE_SECONDS)
+        rates = machine.measure(self._device, self._control, settings.table_bytes, seconds)
+        needed = None
+        if is_built_in:
+            # After all timing: a large message leaves gloo's thread with an OpenMP team, and
+            # torch's threads then sleep between operators, which can double a short step.
+            needed = {"flops": flops, "bytes": work.count_bytes(settings, self._of_each_rank(ids))}
         return {
             "runs": runs,
             "timing": {**timing, "in_blocks": in_blocks, "steps": steps},
-            "machine": machine.measure(self._device, self._control, settings.table_bytes, seconds),
+            "machine": rates,
             "stale_losses": self._stale_losses(runs, stale_steps),
             "work": needed,
             "loader_seconds": self._loader_seconds,
@@ -168,6 +176,7 @@ class Pass:
             loop = own.enter_context(contender.running(subject, self._device))
             steppers[contender] = self._stepper(contender, subject, loop, None)
             steppers[contender].advance(self._settings.workload.warmup)
+            steppers[contender].pause()
             return {}
 
         def block(stepper: Stepper) -> dict[str, Any]:
@@ -189,16 +198,6 @@ class Pass:
             failures.get(contender)
             or _worst(self._attempt(contender, partial(block, steppers[contender])))
         )
-
-    def _count_work(self, subject: Subject) -> dict[str, int] | None:
-        """Return the work of a step on the first batch, or None for a user's model."""
-        if self._settings.model not in MODELS:
-            return None
-        ids = self._of_each_rank(work.distinct_ids(next(subject.batches())))
-        return {
-            "flops": work.count_flops(self._settings, subject.model),
-            "bytes": work.count_bytes(self._settings, ids),
-        }
 
     def _stale_losses(self, runs: list[ratios.Run], steps: int) -> dict[str, list[float]]:
         """Return the reference of each SemiSync row: a loop that is stale where it looked ahead."""

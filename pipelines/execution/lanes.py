@@ -192,7 +192,12 @@ class Lane:
 
     def end_idle_thread(self) -> None:
         """End the thread until the next job. Its OpenMP team would slow the caller's down."""
-        if self._worker is not None and not self._unfinished:
+        if not self._unfinished:
+            self.end_thread()
+
+    def end_thread(self) -> None:
+        """Like `end_idle_thread`, but wait for the jobs that the thread has."""
+        if self._worker is not None:
             worker, self._worker = self._worker, None
             self._jobs.put(None)
             worker.join()
