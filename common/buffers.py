@@ -14,8 +14,8 @@ import torch
 HUGE_PAGE = 2 << 20
 _SMALLEST, _LARGEST = 2 * HUGE_PAGE, 256 << 20
 _spare: deque[np.ndarray] = deque(maxlen=4)
-_to_keep: set[int] = set()
-"""The addresses of the blocks in use that will become spare."""
+_to_keep: dict[int, tuple[np.ndarray, "weakref.ref[np.ndarray]"]] = {}
+"""By address: the blocks in use that will become spare, and the array that their tensors share."""
 
 
 def huge_pages(count: int) -> np.ndarray:
@@ -40,11 +40,39 @@ def empty(shape: Sequence[int]) -> torch.Tensor:
     if block is None:
         _keep_the_heap()
         block = huge_pages(-(-4 * count // HUGE_PAGE) * HUGE_PAGE // 4)
-    values = block[:count].reshape(shape)
+    return _lend(block, shape)
+
+
+def _lend(block: np.ndarray, shape: Sequence[int]) -> torch.Tensor:
+    values = block[: math.prod(shape)].reshape(shape)
     result = torch.from_numpy(values)
-    _to_keep.add(result.data_ptr())
-    weakref.finalize(values, _give_back, block, result.data_ptr()).atexit = False
+    _to_keep[result.data_ptr()] = block, weakref.ref(values)
+    weakref.finalize(values, _give_back, result.data_ptr()).atexit = False
     return result
+
+
+def take_over(tensors: list[torch.Tensor]) -> list[bool]:
+    """Return, for each contiguous tensor, whether this list is the last to have its memory.
+
+    Such a tensor may be overwritten. Only a block from `empty` can be. The list's entries are
+    replaced by equal ones with no graph.
+    """
+    return [_take_over(tensors, at) for at in range(len(tensors))]
+
+
+def _take_over(tensors: list[torch.Tensor], at: int) -> bool:
+    address, shape = tensors[at].data_ptr(), tensors[at].shape
+    # Without its entry the block cannot become spare, and so go to another thread.
+    if (entry := _to_keep.pop(address, None)) is None:
+        return False
+    block, shared = entry
+    tensors[at] = torch.empty(0)
+    if (values := shared()) is None:
+        tensors[at] = _lend(block, shape)
+        return True
+    _to_keep[address] = entry
+    tensors[at] = torch.from_numpy(values).view(-1)[: math.prod(shape)].view(shape)
+    return False
 
 
 @functools.cache
@@ -58,13 +86,12 @@ def _keep_the_heap() -> None:
 
 def retire(tensor: torch.Tensor) -> None:
     """If `empty` made this tensor, let the system have its memory once it is gone."""
-    _to_keep.discard(tensor.data_ptr())
+    _to_keep.pop(tensor.data_ptr(), None)
 
 
-def _give_back(block: np.ndarray, address: int) -> None:
-    if address in _to_keep:
-        _to_keep.discard(address)
-        _spare.append(block)
+def _give_back(address: int) -> None:
+    if entry := _to_keep.pop(address, None):
+        _spare.append(entry[0])
 
 
 def _take_spare(count: int) -> np.ndarray | None:

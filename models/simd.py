@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
+
+from ..common.jit import inline
 
 WIDTH = 64
 _IR = ir.VectorType(ir.FloatType(), WIDTH)
@@ -33,6 +36,13 @@ def _call(builder: Any, name: str, result: Any, arguments: list[Any], **flags: A
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}.v{WIDTH}f32")
     return builder.call(function, arguments, **flags)
+
+
+@inline
+def scratch(count: int) -> Any:
+    """Return zeros, and their first address that starts a cache line."""
+    memory = np.zeros(count + 16, np.float32)
+    return memory, (np.int64(memory.ctypes.data) + 63) // 64 * 64
 
 
 @intrinsic
@@ -88,6 +98,17 @@ def multiply_add(typing: Any, left: Any, right: Any, addend: Any) -> Any:
         return _call(builder, "fmuladd", _IR, list(arguments))
 
     return _VECTOR(_VECTOR, _VECTOR, _VECTOR), generate
+
+
+@intrinsic
+def rectify(typing: Any, vector: Any) -> Any:
+    """The ReLU. A NaN stays, as in torch, so that the check of the loss sees it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        zeros = _IR(None)
+        return builder.select(builder.fcmp_ordered("<", arguments[0], zeros), zeros, arguments[0])
+
+    return _VECTOR(_VECTOR), generate
 
 
 @intrinsic

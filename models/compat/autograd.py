@@ -1,5 +1,7 @@
 """The state of the running backward pass, and of torch's function transforms."""
 
+from typing import Any
+
 import torch
 
 current_backward_id = torch._C._current_graph_task_id
@@ -7,6 +9,11 @@ current_backward_id = torch._C._current_graph_task_id
 
 keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 """Return whether the running backward pass has `retain_graph=True`."""
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Drop a running backward's saved tensors now, unless it has `retain_graph=True`."""
+    ctx.maybe_clear_saved_tensors()
 
 
 def is_transforming() -> bool:

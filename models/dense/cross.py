@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from .eligibility import product_dtype
-from .linear import is_large, product
+from .linear import is_large
+from .product import product
 
 Layer = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 """V, U and b of x <- x0 * (U V x + b) + x."""
@@ -61,7 +62,6 @@ class _Cross(torch.autograd.Function):
             torch.mul(grad, joined, out=of_factor)
             of_joined = grad * factor if of_joined is None else of_joined.addcmul_(grad, factor)
             of_low = product(of_factor, up)
-            # Both narrow sides go first, so that no wide tensor is transposed.
             of_down, of_up = product(of_low.T, operand), product(low.T, of_factor).T
             found[:0] = of_down, of_up, of_factor.sum(0)
             grad = product(of_low, down).float().add_(grad)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...common.buffers import empty
+from ...common.buffers import empty, take_over
 from ...common.jit import floats, inline, kernel, prefetch, run, take_turn, threads_for
-from ..simd import WIDTH, load, multiply_add, repeat, store, total
+from ..compat.autograd import release_saved_tensors
+from ..simd import WIDTH, load, multiply_add, repeat, scratch, store, total
 
 _CHUNK, _ROWS_AHEAD = 64, 2
 _FOUR_SUMS_FIT = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -66,7 +67,11 @@ class FusedDotInteraction(torch.autograd.Function):
         layout, sources = ctx.layout, [source.contiguous() for source in ctx.saved_tensors]
         if torch.is_grad_enabled():  # create_graph=True
             return None, *differentiable_gradients(layout, sources, grad)
-        grads = [empty(source.shape) for source in sources]
+        # The embeddings are a step's largest tensor. If no one else has them, their gradient takes
+        # their place: the kernel gathers a row before it writes that row.
+        release_saved_tensors(ctx)
+        owned = take_over(sources)
+        grads = [s if is_own else empty(s.shape) for s, is_own in zip(sources, owned, strict=True)]
         addresses = _addresses(layout, sources), _addresses(layout, grads)
         threads = threads_for(layout.rows * layout.dim * len(layout.places))
         values = grad.detach().contiguous().numpy()
@@ -85,13 +90,6 @@ def differentiable_gradients(
     again = interact_in_torch(torch.cat(parts, dim=1), pairs, len(places), dim)
     grads = torch.autograd.grad(again, flat, grad, create_graph=True)
     return [each.view_as(source) for each, source in zip(grads, sources, strict=True)]
-
-
-@inline
-def _scratch(count: int) -> Any:
-    """Return zeros, and their first address that starts a cache line."""
-    memory = np.zeros(count + 16, np.float32)
-    return memory, (np.int64(memory.ctypes.data) + 63) // 64 * 64
 
 
 @inline
@@ -115,7 +113,7 @@ def _gather(places: Any, row: int, dim: int, target: int, padded: int) -> None:
 @kernel
 def _forward(counter: Any, places: Any, dim: int, result: Any) -> None:
     vectors, padded = len(places), (dim + WIDTH - 1) // WIDTH * WIDTH
-    memory, gathered = _scratch(vectors * padded)
+    memory, gathered = scratch(vectors * padded)
     while True:
         start = take_turn(counter) * _CHUNK
         if start >= len(result):
@@ -141,7 +139,7 @@ def _forward(counter: Any, places: Any, dim: int, result: Any) -> None:
 def _backward(counter: Any, places: Any, targets: Any, dim: int, grad: Any, in_fours: bool) -> None:
     vectors, padded = len(places), (dim + WIDTH - 1) // WIDTH * WIDTH
     blocked = (vectors + 3) // 4 * 4
-    memory, gathered = _scratch((vectors + blocked) * padded)
+    memory, gathered = scratch((vectors + blocked) * padded)
     sums, factors = gathered + 4 * vectors * padded, np.zeros((vectors, blocked), np.float32)
     while True:
         start = take_turn(counter) * _CHUNK

@@ -64,9 +64,10 @@ class MLP(nn.Sequential):
 
     def _fuse_where_possible(self, values: torch.Tensor) -> torch.Tensor:
         pending: list[Any] = list(self)
+        fused = None
         while pending:
-            layer = pending.pop(0)
-            fused = linear_relu_quickly(values, layer, pending[0]) if pending else None
+            layer, is_chained = pending.pop(0), fused is not None
+            fused = linear_relu_quickly(values, layer, pending[0], is_chained) if pending else None
             values = layer(values) if fused is None else fused
             del pending[: fused is not None]
         return values

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -17,6 +19,24 @@ def test_the_state_of_a_backward_pass(retain):
         sum(parts).backward(retain_graph=retain)
     assert seen[0] == seen[1] != seen[2] == seen[3]
     assert {keeps for _, keeps in seen} == {retain}
+
+
+@pytest.mark.parametrize("retain", [False, True])
+def test_saved_tensors_go_early_unless_the_graph_is_kept(retain):
+    class Saving(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values):
+            ctx.save_for_backward(saved := torch.ones(1))
+            ctx.saved = weakref.ref(saved)
+            return values.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            autograd.release_saved_tensors(ctx)
+            assert (ctx.saved() is not None) == retain
+            return grad
+
+    Saving.apply(torch.ones((), requires_grad=True)).backward(retain_graph=retain)
 
 
 def test_transforms_are_noticed():

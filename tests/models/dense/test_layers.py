@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from embedline.common import jit
+from embedline.common import buffers, jit
 from embedline.models import DLRM, KeyedEmbeddings, Table, compile_dense
-from embedline.models.dense import interaction, layers, linear
+from embedline.models.dense import interaction, layers, linear, product
 from embedline.models.dense.layers import MLP, CrossNetwork, DotInteraction
 from embedline.models.embeddings.keyed import ReceivedEmbeddings
 from embedline.readers import synthetic_batches
@@ -87,12 +87,53 @@ def test_threads_change_no_bit(monkeypatch, has_openmp):
 
 
 @pytest.fixture
-def one_dnn(monkeypatch):
+def own_product(monkeypatch):
     monkeypatch.setattr(linear, "_LEAST_WORK", 0)
-    monkeypatch.setattr(linear, "_has_slow_blas", linear.onednn.has_linear)
+    monkeypatch.setattr(product, "_has_slow_blas", lambda: True)
 
 
-def test_fused_layers_equal_plain_ones(one_dnn):
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (7, 65, 64), (13, 130, 70), (130, 9, 3), (1100, 64, 129), (4, 5, 0)]
+)
+@torch.no_grad()
+def test_the_product_with_any_strides_and_threads(own_product, monkeypatch, sizes):
+    rows, depth, columns = sizes
+    left, right, bias = random(rows, depth), random(depth, columns), random(2 * columns)[::2]
+    exact, plain = left.double() @ right.double(), product.product(left, right)
+    torch.testing.assert_close(plain, exact.float(), rtol=1e-5, atol=1e-4)
+    monkeypatch.setattr(product, "threads_for", lambda work: 3)
+    for layout in (lambda t: t.T.contiguous().T, lambda t: t.repeat_interleave(2, 1)[:, ::2]):
+        assert torch.equal(product.product(layout(left), right), plain)
+        assert torch.equal(product.product(left, layout(right)), plain)
+    fused = product.product(left, right, bias, relu=True)
+    torch.testing.assert_close(fused, (exact + bias).relu().float(), rtol=1e-5, atol=1e-4)
+    assert product.product(left * torch.nan, right, bias, relu=True).isnan().all()
+    with pytest.raises(RuntimeError, match="shapes"):
+        product.product(left, right[1:])
+
+
+def test_a_gradient_that_the_caller_holds_is_left_alone(own_product):
+    grad = random(9, 3)
+    MLP.of([5, 7, 3])(random(9, 5)).backward(given := grad.clone())
+    assert torch.equal(given, grad)
+
+
+@pytest.mark.parametrize("holder", [None, "a view", "the graph"])
+def test_the_gradient_takes_the_place_of_embeddings_that_no_one_holds(holder):
+    module, source, seen = DotInteraction(16, 64), random(1024, 1024).requires_grad_(), []
+    (expected,) = torch.autograd.grad(module(source).sum(), source)
+    joined = buffers.empty(source.shape).copy_(source)
+    joined.register_hook(lambda grad: seen.append(grad.data_ptr()))
+    loss, address = module(joined).sum(), joined.data_ptr()
+    view = joined[3].detach() if holder == "a view" else source[3]
+    del joined
+    for _ in range(1 + (holder == "the graph")):
+        (grad,) = torch.autograd.grad(loss, source, retain_graph=holder == "the graph")
+        assert torch.equal(grad, expected) and torch.equal(view, source[3])
+    assert (address in seen) == (holder is None)
+
+
+def test_fused_layers_equal_plain_ones(own_product):
     mlp, values = MLP.of([5, 7, 3]), random(9, 5).requires_grad_()
     fast, inputs = mlp(values), (values, *mlp.parameters())
     assert "LinearReLU" in type(fast.grad_fn).__name__
@@ -108,7 +149,7 @@ def test_fused_layers_equal_plain_ones(one_dnn):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("module", [MLP.of([9, 20, 3]), CrossNetwork(9, 3, 2)], ids=type)
-def test_fast_layers_to_the_second_order(one_dnn, module, autocast, monkeypatch):
+def test_fast_layers_to_the_second_order(own_product, module, autocast, monkeypatch):
     inputs = random(300, 9).requires_grad_(), *module.parameters()
 
     def run():
@@ -136,7 +177,7 @@ def test_the_interaction_stays_fused_under_autocast():
     assert_identical(result, module(joined))
 
 
-def test_hooks_on_bypassed_layers_are_called(one_dnn):
+def test_hooks_on_bypassed_layers_are_called(own_product):
     shapes, model = [], DLRM([Table("a", 9, 4)], top_mlp=(6,))
     for module in (model.interaction, model.top[0], model.bottom[1]):
         module.register_forward_hook(lambda module, inputs, result: shapes.append(result.shape[1]))
@@ -148,7 +189,7 @@ def test_hooks_on_bypassed_layers_are_called(one_dnn):
 @pytest.mark.parametrize(
     "module", [DotInteraction(3, 2), MLP.of([6, 4]), CrossNetwork(6, 2, 3)], ids=type
 )
-def test_tracers_and_transforms_get_plain_torch(one_dnn, module):
+def test_tracers_and_transforms_get_plain_torch(own_product, module):
     joined = random(4, 6)
     expected = module(joined)
     others = torch.fx.symbolic_trace(module), torch.jit.script(module)
