@@ -20,7 +20,7 @@ from collections.abc import Collection, Iterable
 from ...common.compat import fbgemm_cache, torchrec
 from ...common.threads import is_non_blocking, torch_has_every_core
 from ..execution.lane_pool import LanePool
-from ..execution.lanes import IDS, LOADER, Lane
+from ..execution.lanes import IDS, LOADER, PREFETCH, Lane
 from .modules import ShardedModuleInfo
 
 TURN_SECONDS = 0.001
@@ -48,11 +48,12 @@ def _has_cache(sharded: ShardedModuleInfo) -> bool:
 class _LaneJudge:
     """Wakes a lane that would gain, and lets it try to rest again ever more rarely."""
 
-    def __init__(self, lane: Lane) -> None:
+    def __init__(self, lane: Lane, starts_awake: bool) -> None:
         self.lane, self.is_allowed = lane, True
         self.idle_steps = 0
         """For how many steps in a row the lane's jobs had nothing to hide."""
-        self._gaining_steps = self._steps_off_thread = self._awake_left = 0
+        self._gaining_steps = self._steps_off_thread = 0
+        self._awake_left = _FEWEST_AWAKE * starts_awake
         self._next_awake = _FEWEST_AWAKE
 
     def judge(self, has_spare_core: bool) -> None:
@@ -106,7 +107,9 @@ class InlinePolicy:
         may_skip_ids: bool,
         modules: Collection[ShardedModuleInfo],
     ) -> None:
-        self._judges = {name: _LaneJudge(lanes[name]) for name in may_rest}
+        # A cache starts empty, so its first prefetches are the most likely to wait.
+        awake = PREFETCH if any(map(_has_cache, modules)) else None
+        self._judges = {name: _LaneJudge(lanes[name], name == awake) for name in may_rest}
         self._may_skip_ids, self._modules = may_skip_ids, modules
         self._steps = 0
         self.skips_ids = self._can_skip_ids = self._has_spare_core = False

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ....common.devices import current_stream
-from ....common.jit import claim_a_core
+from ....common.jit import claim_a_core, run, threads_for
 from ....common.threads import on_worker_thread
 from ..bfloat16 import as_array
 from . import cache_transfers, forks
@@ -23,6 +23,8 @@ from .memory import bytes_per_row, require_memory, zeros
 
 _MOST_SLOTS = 2**31 - 1
 _PIECE_BYTES = 64 << 20
+_FLOATS_PER_CALL = 256
+"""A kernel touches about this many in the time that a row may take to come from a file."""
 
 
 class _CacheLease(Lease):
@@ -240,9 +242,7 @@ class RowCache(TableStorage):
     ) -> None:
         """On a GPU, all caches' evicted rows take one transfer, and so do their missing rows."""
         if len(storages) > 1 and storages[0].device == CPU:  # each is then locked only briefly
-            for storage, of_storage in zip(storages, rows, strict=True):
-                cls.acquire_together([storage], [of_storage], leases)
-            return
+            return cls._acquire_in_parallel(storages, rows, leases)
         if storages[0].backing.is_persistent and on_worker_thread():
             claim_a_core()
         with contextlib.ExitStack() as locks:
@@ -262,6 +262,24 @@ class RowCache(TableStorage):
                 cache.index.insert(move.rows, move.slots)
                 storage._hits += len(wanted) - len(move.rows)
                 storage._misses += len(move.rows)
+
+    @classmethod
+    def _acquire_in_parallel(
+        cls, storages: Sequence["RowCache"], rows: Sequence[np.ndarray], leases: list[Lease]
+    ) -> None:
+        """Share the tables out among torch's threads. A lane leaves those to the dense step."""
+        found: list[list[Lease]] = [[] for _ in storages]
+        jobs = iter(list(zip(storages, rows, found, strict=True)))
+
+        def work(_: Any) -> None:
+            for storage, wanted, own in jobs:
+                cls.acquire_together([storage], [wanted], own)
+
+        threads = 1 if on_worker_thread() else threads_for(_FLOATS_PER_CALL * sum(map(len, rows)))
+        try:
+            run(work, threads)
+        finally:
+            leases.extend(lease for own in found for lease in own)
 
     def peek(self, rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         with self._locked() as cache:

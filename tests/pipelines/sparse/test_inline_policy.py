@@ -67,7 +67,8 @@ def test_lanes_wake_and_rest_again_with_the_same_result(name, tmp_path):
     with measuring(*[WAITING] * 7, *[SHORT] * BATCHES):
         resting, _ = resting_by_step(name, lambda: dense.ours("disk", next(folders)))
     lane = {"sparse_dist": "loader", "prefetch": "prefetch"}.get(name, "embeddings")
-    assert [key for key, _ in itertools.groupby(lane in r for r in resting)] == [True, False, True]
+    phases = [key for key, _ in itertools.groupby(lane in each for each in resting)]
+    assert phases == [False] * (lane == "prefetch") + [True, False, True]
 
 
 @pytest.mark.parametrize(
