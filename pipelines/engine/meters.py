@@ -55,7 +55,9 @@ class StageMeter:
 
 
 def _bytes_of(results: Any) -> int:
-    nodes = (node for _, node in tree.walk(results))
+    # Such an object leads to whole tables.
+    found = tree.walk(results, lambda node: hasattr(type(node), "records_all_streams"))
+    nodes = (node for _, node in found)
     plain = (t for t in nodes if type(t) is torch.Tensor and t.layout == torch.strided)
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in plain}.values())
 

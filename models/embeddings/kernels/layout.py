@@ -167,11 +167,15 @@ def checked_bags(
         return str(names[at]), shapes[tables[at]]
 
     kind = np.int32 if has_short_ids(shapes) else np.int64
-    if ids.dtype != kind:  # converting could wrap a bad id into a good one
-        _check_ranges(ids, starts, ends, rows, owner)
-    ids = ids.astype(kind, order="C", copy=not owns_ids)
-    _check_ranges(ids, starts, ends, rows, owner)
-    return Bags(shapes, features, ids, offsets, output_shape[1], output_shape)
+    # The copy is checked, since the loader may write to the original. But converting could wrap a
+    # bad id into a good one.
+    if ids.dtype == np.int64 != kind:
+        may_wrap = _narrow(np.ascontiguousarray(ids), own := np.empty(len(ids), np.int32))
+    else:
+        own, may_wrap = ids.astype(kind, order="C", copy=not owns_ids), ids.dtype != kind
+    for each in (ids, own) if may_wrap else (own,):
+        _check_ranges(each, starts, ends, rows, owner)
+    return Bags(shapes, features, own, offsets, output_shape[1], output_shape)
 
 
 def features_of(
@@ -220,13 +224,23 @@ def _check_ranges(
 
 
 @kernel
+def _narrow(ids: Any, result: Any) -> bool:
+    """Copy 64-bit ids to 32 bits, and return whether any is negative or too large for that."""
+    bits = 0
+    for at in range(len(ids)):
+        bits |= ids[at]
+        result[at] = ids[at]
+    return bits >> 31 != 0
+
+
+@kernel
 def _first_outside(ids: Any, starts: Any, ends: Any, rows: Any) -> tuple[int, int]:
     for at in range(len(rows)):
         if rows[at] == ANY_ID:
             continue
-        part, limit, outside = ids[starts[at] : ends[at]], np.uint64(rows[at]), 0
+        part, limit, outside = ids[starts[at] : ends[at]], np.uint64(rows[at]), False
         for position in range(len(part)):  # no early exit, so that it vectorises
-            outside += int(np.uint64(np.int64(part[position])) >= limit)
+            outside |= np.uint64(np.int64(part[position])) >= limit
         if outside:
             for value in part:
                 if np.uint64(np.int64(value)) >= limit:

@@ -135,14 +135,19 @@ def _sort(
         if table >= len(counts):
             break
         start, size, low = first[table], 0, 63 - row_bits[table]
+        # Where it can, a key carries the source itself in place of the index.
+        carries_source = 0 < row_bits[table] < 32 and not len(positions)
         for feature in features:
             if feature[TABLE] == table:
                 for bag in range(feature[BAGS]):
                     at, source = feature[FIRST_BAG] + bag, feature[OUTPUT] + bag * stride
                     for position in range(offsets[at], offsets[at + 1]):
                         key = np.int64(ids[position])
-                        keys[size] = key << low | size if row_bits[table] else key
-                        position_of[size], source_of[size] = position, source
+                        if carries_source:
+                            keys[size] = key << low | source
+                        else:
+                            keys[size] = key << low | size if row_bits[table] else key
+                            position_of[size], source_of[size] = position, source
                         size += 1
         if not row_bits[table]:
             numbers, segment = spare[:size].view(np.int64), first_segment[table]
@@ -159,7 +164,7 @@ def _sort(
             row, origin = np.int64(ordered[entry] >> np.uint64(low)), ordered[entry] & mask
             last += row != previous  # no branch: it would be mispredicted half the time
             rows[last], ends[last], previous = row, start + entry + 1, row
-            sources[start + entry] = source_of[origin]
+            sources[start + entry] = origin if carries_source else source_of[origin]
             if len(positions):
                 positions[start + entry] = position_of[origin]
         counts[table] = last + 1 - first_segment[table]

@@ -6,6 +6,7 @@ then the ids, then their weights if there are any. A sequence's parts are single
 lengths.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,11 +60,7 @@ class ReceivedIds(NamedTuple):
 
 
 class IdExchange:
-    """One call's exchange. Building it checks the ids and sends the sizes.
-
-    Attributes:
-        sent: By the index of each unit that the batch has.
-    """
+    """One call's exchange. Building it checks the ids and sends the sizes."""
 
     def __init__(
         self,
@@ -77,16 +74,50 @@ class IdExchange:
         self._id_type = np.int32 if routes.has_short_ids else np.int64
         self._served = routes.served_by[group.rank()]
         _check_ids(routes, batch)
-        self.sent: dict[int, SentUnit] = {}
-        by_unit: dict[int, Split] = {}
-        for at, unit in enumerate(routes.units):
-            if any(name in batch.bags for name in unit.features):
-                by_unit[at], self.sent[at] = _split(unit, routes.is_sequence(at), batch, weights)
-        strides = {len(sent.lengths[name]) for sent in self.sent.values() for name in sent.lengths}
-        is_plain = routes.can_be_plain and len(by_unit) == len(routes.units) and len(strides) == 1
-        sizes = self._pack(by_unit, [weights is not None, is_plain, max(strides)])
+        self._batch, self._weights = batch, weights
+        bags = [batch.bags.get(name) for unit in routes.units for name in unit.features]
+        strides = {len(each) for each in bags if each is not None}
+        is_plain = routes.can_be_plain and None not in bags and len(strides) == 1
+        flags = [weights is not None, is_plain, max(strides)]
+        if is_plain:
+            sizes = self._pack_whole_features(flags)
+        else:
+            by_unit = self._split_units()
+            self.sent = {at: sent for at, (_, sent) in by_unit.items()}
+            sizes = self._pack({at: split for at, (split, _) in by_unit.items()}, flags)
         outgoing = [_FIRST_UNIT + 2 * len(units) for units in routes.served_by]
         self._pending = self._start(sizes, [outgoing[group.rank()]] * group.size(), outgoing)
+
+    @functools.cached_property
+    def sent(self) -> dict[int, SentUnit]:
+        """By the index of each unit that the batch has. Only a call that is not plain needs it."""
+        return {at: sent for at, (_, sent) in self._split_units().items()}
+
+    def _split_units(self) -> dict[int, tuple[Split, SentUnit]]:
+        return {
+            at: _split(unit, self._routes.is_sequence(at), self._batch, self._weights)
+            for at, unit in enumerate(self._routes.units)
+            if any(name in self._batch.bags for name in unit.features)
+        }
+
+    def _pack_whole_features(self, flags: list[int]) -> np.ndarray:
+        """Do what `_pack` does, for a batch whose features each go to one rank as they are."""
+        batch, units, lengths = self._batch, self._routes.units, np.diff(self._batch.offsets)
+        is_short, sizes, pieces = self._id_type is np.int32, list[int](), list[np.ndarray]()
+        self._words_per_rank: list[int] = []
+        for served in self._routes.served_by:
+            bags = [batch.bags[units[at].features[0]] for at in served]
+            places = [batch.ids_of(units[at].features[0]) for at in served]
+            ids = [batch.ids[place] for place in places]
+            own = [lengths[each.start : each.stop] for each in bags]
+            own += ids if is_short else [each.astype(np.int64).view(np.int32) for each in ids]
+            if self._weights is not None:
+                own += [np.ascontiguousarray(self._weights[p]).view(np.int32) for p in places]
+            pieces += own
+            self._words_per_rank.append(sum(map(len, own)))
+            sizes += [*flags, *(len(part) for pair in zip(bags, ids, strict=True) for part in pair)]
+        self._words = np.concatenate(pieces, dtype=np.int32, casting="unsafe")
+        return np.array(sizes, np.int64)
 
     def _pack(self, by_unit: dict[int, Split], flags: list[int]) -> np.ndarray:
         """Lay the words out for all ranks, and return the sizes to send."""

@@ -19,7 +19,8 @@ from .....common.jit import (
     take_turn,
     threads_for,
 )
-from ....simd import WIDTH, add, load, repeat, store
+from ....simd import WIDTH, add, load, multiply_add, repeat, store
+from ....simd import total as sum_of_lanes
 from ...bfloat16 import RoundingKey, key_of_row, narrow, noise_of, widen
 from ...optimizers import TableOptimizer
 from ..sort import SortedSegments
@@ -87,6 +88,18 @@ def _sum_of_squares(address: int, dim: int) -> Any:
 
 
 @inline
+def _rowwise_adagrad_in_registers(row: int, state: Any, total: int, dim: int, rates: Any) -> None:
+    """The usual case of `_apply`, on addresses: no weight decay, and a width of whole vectors."""
+    squares = repeat(np.float32(0))
+    for column in range(0, dim, WIDTH):
+        squares = multiply_add(load(total, column), load(total, column), squares)
+    state[0] += sum_of_lanes(squares) / np.float32(dim)
+    step = repeat(-rates[0] / (np.sqrt(state[0]) + rates[1]))
+    for column in range(0, dim, WIDTH):
+        store(row, column, multiply_add(step, load(total, column), load(row, column)))
+
+
+@inline
 def _apply(kind: int, row: Any, state: Any, total: Any, rates: Any) -> None:
     """Update one row and its state from its summed gradient, `total`."""
     dim, lr, eps, decay = len(row), rates[0], rates[1], rates[2]
@@ -126,18 +139,22 @@ def _update(
     # A thread stays with one table, whose gradient then stays in its cache, if there are enough.
     chunks = 1 if len(counts) >= 16 else chunks
     scratch = np.empty(2 * weights[:, 1].max(), np.float32)
+    sums = np.int64(scratch.ctypes.data)
     while True:
         turn = take_turn(counter)
         if turn >= len(counts) * chunks:
             break
-        table, chunk = turn // chunks, turn % chunks
+        # Backwards, since the rows that the lookup has read last may still be in the cache.
+        table, chunk = len(counts) - 1 - turn // chunks, turn % chunks
         weight, dim, size = weights[table]
         seed, step, first_id, id_stride = keys[table]
         state, width = states[table, 0], states[table, 1]
         begin = first_segment[table] + counts[table] * chunk // chunks
         end = first_segment[table] + counts[table] * (chunk + 1) // chunks
         entry = np.int64(ends[begin - 1]) if begin > first_segment[table] else first[table]
-        total, last_entry = floats(np.int64(scratch.ctypes.data), 0, dim), first[table + 1] - 1
+        total, last_entry = floats(sums, 0, dim), first[table + 1] - 1
+        own_rates = floats(np.int64(rates.ctypes.data), table * rates.shape[1], rates.shape[1])
+        is_usual = kind == _ROWWISE_ADAGRAD and own_rates[2] == 0 and dim % WIDTH == 0
         for at in range(begin, end):
             coming = slots[min(at + _ROWS_AHEAD, end - 1)]
             prefetch_bytes(weight + size * dim * coming, size * dim)
@@ -149,7 +166,7 @@ def _update(
                         later = np.int64(sources[min(each + _ENTRIES_AHEAD, last_entry)])
                         prefetch(grad, later + column, WIDTH)
                         vector = add(vector, load(grad, np.int64(sources[each]) + column))
-                    store(np.int64(scratch.ctypes.data), column, vector)
+                    store(sums, column, vector)
                 entry = np.int64(ends[at])
             else:
                 for d in range(dim):
@@ -164,12 +181,15 @@ def _update(
             if slots[at] < 0:
                 continue
             narrow_row = halves(weight, slots[at] * dim, dim)
-            address = weight + 4 * dim * slots[at] if size == 4 else np.int64(scratch.ctypes.data)
-            row = floats(address, 0 if size == 4 else dim, dim)
+            address = weight + 4 * dim * slots[at] if size == 4 else sums + 4 * dim
+            row, own_state = floats(address, 0, dim), floats(state, slots[at] * width, width)
             if size == 2:
                 for d in range(dim):
                     row[d] = widen(narrow_row[d])
-            _apply(kind, row, floats(state, slots[at] * width, width), total, rates[table])
+            if is_usual:
+                _rowwise_adagrad_in_registers(address, own_state, sums, dim, own_rates)
+            else:
+                _apply(kind, row, own_state, total, own_rates)
             if size == 2:
                 key = key_of_row(seed, step, first_id + rows[at] * id_stride)
                 for d in range(dim):

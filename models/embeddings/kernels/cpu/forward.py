@@ -70,7 +70,9 @@ def _lookup(
     counter: Any, features: Any, offsets: Any, slots: Any, scales: Any, tables: Any,
     output: int, stride: int,
 ) -> None:  # fmt: skip
-    chunks = (features[:, BAGS].max() + _CHUNK - 1) // _CHUNK if len(features) else 0
+    # A thread stays with one feature, whose hot rows then stay in its cache, if there are enough.
+    per_chunk = _CHUNK * (4 if len(features) >= 16 else 1)
+    chunks = (features[:, BAGS].max() + per_chunk - 1) // per_chunk if len(features) else 0
     while True:
         turn = take_turn(counter)
         if turn >= len(features) * chunks:
@@ -79,10 +81,11 @@ def _lookup(
         table, dim, size = tables[feature[TABLE]]
         first, column = feature[FIRST_BAG], feature[OUTPUT]
         end = offsets[first + feature[BAGS]]
-        for bag in range(chunk * _CHUNK, min((chunk + 1) * _CHUNK, feature[BAGS])):
+        for bag in range(chunk * per_chunk, min((chunk + 1) * per_chunk, feature[BAGS])):
             start, stop = offsets[first + bag], offsets[first + bag + 1]
             target = output + 4 * (column + bag * stride)
-            prefetch(target, 4 * stride, dim)
+            if stop - start < 4:  # a long bag hides its store by itself
+                prefetch(target, 4 * stride, dim)
             if dim % WIDTH == 0 and not len(scales):  # the same sums as below
                 if size == 4:
                     _pool_in_registers(table, 4, dim, slots, start, stop, end, target)
