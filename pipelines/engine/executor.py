@@ -294,7 +294,7 @@ class ScheduleExecutor:
         plan, needs = self._plans[stage], []
         for need in plan.needs:
             future = futures.get(need.stage) or self._launch(env, queue, need, batch)
-            if stage.always or (future is not SUCCEEDED and future is not NOTHING_TO_DO):
+            if stage.always or not future.needs_no_wait:
                 needs.append(future)
         context._is_current = batch is queue.in_flight[0]
         job = stage.bind(env, context)

@@ -39,7 +39,7 @@ Job = Callable[[], None]
 class StageFuture:
     """The outcome of a job. On a device it carries the event that follows the job's kernels."""
 
-    __slots__ = ("_event", "_open", "_pending", "done", "error")
+    __slots__ = ("_event", "_open", "_pending", "done", "error", "needs_no_wait")
 
     def __init__(self) -> None:
         # A bare lock, held until the end: an Event costs as much as a short stage.
@@ -49,6 +49,8 @@ class StageFuture:
         self._event: tuple[Streams, Any] | None = None
         self.error: BaseException | None = None
         self.done = False
+        self.needs_no_wait = False
+        """It has succeeded, and no kernel of it may still run."""
 
     def finish(
         self, error: BaseException | None = None, event: tuple[Streams, Any] | None = None
@@ -59,6 +61,7 @@ class StageFuture:
         except IndexError:
             return
         self.error, self._event, self.done = error, event, True
+        self.needs_no_wait = error is None and event is None
         self._pending.release()
 
     def wait_on_host(self, timeout: float | None = None) -> None:

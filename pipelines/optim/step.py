@@ -167,7 +167,7 @@ class OptimizerStep:
             self._has_counted_batch = True
             self.ddp.count_batch()
         averages = is_last_backward and self.accumulator.is_last_accumulation_step
-        return UNCHANGED if averages else self.ddp.no_sync()
+        return self.ddp.sync_if_needed() if averages else self.ddp.no_sync()
 
     def add_batch(self, context: TrainPipelineContext, rows: int | None) -> float:
         """Count a batch of `rows` into the window, and return the weight of its losses."""
@@ -190,7 +190,8 @@ class OptimizerStep:
             also_reach: Parameters that get a gradient of zero, so that DDP averages them.
             hook: Runs backward in the engine's place. No option weighs the losses then.
         """
-        options, loss = self._options, context.losses.sum(dim=0)
+        options, losses = self._options, context.losses
+        loss = losses.sum(dim=0) if losses.dim() else losses
         if (window := self.accumulator.window).found_non_finite:
             return
         if self._checks_on_device:

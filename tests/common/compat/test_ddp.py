@@ -76,3 +76,31 @@ def _bucket_orders():
 def test_a_reset_puts_the_buckets_in_the_parameters_order_for_a_while(four_ranks):
     listed, learned = [0, 1, 2], [1, 0, 2]
     assert four_ranks.run(_bucket_orders)[0] == [listed, learned, listed, listed, listed, learned]
+
+
+def _alone(options, has_hook):
+    """Return whether each step has averaged, in turn with a plain step, and the last gradient."""
+    model, averaged = DistributedDataParallel(Numbered(), **options), []
+    if has_hook:
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    wrappers = ddp.DdpWrappers(model)
+    for is_plain in (False, False, False, True, True, False):
+        model.zero_grad()
+        with ddp.NoSync([]) if is_plain else wrappers.sync_if_needed():
+            averaged.append(model.require_backward_grad_sync)
+            model(torch.ones(1)).backward()
+        assert [weight.grad.item() for weight in model.module.weights] == [0, 1, 2]
+    return "".join("-+"[each] for each in averaged)
+
+
+@pytest.mark.parametrize(
+    ("options", "has_hook", "expected"),
+    [
+        ({}, False, "---++-"),
+        ({"static_graph": True, "gradient_as_bucket_view": True}, False, "+--++-"),
+        ({"find_unused_parameters": True}, False, "++++++"),
+        ({}, True, "++++++"),
+    ],
+)
+def test_one_rank_skips_an_all_reduce_that_changes_nothing(one_rank, options, has_hook, expected):
+    assert one_rank.run(_alone, options, has_hook) == [expected]
