@@ -16,6 +16,11 @@ def release_saved_tensors(ctx: Any) -> None:
     ctx.maybe_clear_saved_tensors()
 
 
+def with_memory(grad: torch.Tensor) -> torch.Tensor:
+    """Return a gradient that has memory. The zeros from the backward of `sgn` have none."""
+    return grad.new_zeros(grad.shape) if grad._is_zerotensor() else grad
+
+
 def is_transforming() -> bool:
     """Return whether a `torch.func` transform or forward-mode differentiation is active."""
     return (

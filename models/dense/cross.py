@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..compat.autograd import with_memory
 from .eligibility import product_dtype
 from .linear import is_large
 from .product import product
@@ -55,7 +56,7 @@ class _Cross(torch.autograd.Function):
         parameters, kept = saved[: ctx.count], saved[ctx.count :]
         if torch.is_grad_enabled():  # create_graph=True
             return None, *_differentiable_gradients(ctx.dtype, joined, parameters, grad)
-        of_factor = torch.empty_like(joined, dtype=ctx.dtype)
+        grad, of_factor = with_memory(grad), torch.empty_like(joined, dtype=ctx.dtype)
         of_joined, found = None, list[torch.Tensor]()
         layers = zip(_by_layer([p.to(ctx.dtype) for p in parameters]), _by_layer(kept), strict=True)
         for (down, up, _), (operand, low, factor) in reversed(list(layers)):

@@ -12,7 +12,7 @@ import torch
 
 from ...common.buffers import empty, take_over
 from ...common.jit import floats, inline, kernel, prefetch, run, take_turn, threads_for
-from ..compat.autograd import release_saved_tensors
+from ..compat.autograd import release_saved_tensors, with_memory
 from ..simd import WIDTH, load, multiply_add, repeat, scratch, store, total
 
 _CHUNK, _ROWS_AHEAD = 64, 2
@@ -74,7 +74,7 @@ class FusedDotInteraction(torch.autograd.Function):
         grads = [s if is_own else empty(s.shape) for s, is_own in zip(sources, owned, strict=True)]
         addresses = _addresses(layout, sources), _addresses(layout, grads)
         threads = threads_for(layout.rows * layout.dim * len(layout.places))
-        values = grad.detach().contiguous().numpy()
+        values = with_memory(grad).detach().contiguous().numpy()
         run(_backward, threads, *addresses, layout.dim, values, _FOUR_SUMS_FIT)
         return None, *grads
 

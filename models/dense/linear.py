@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ...common.jit import has_jit, kernel, run, take_turn, threads_for
-from ..compat.autograd import release_saved_tensors
+from ..compat.autograd import release_saved_tensors, with_memory
 from ..compat.modules import only_runs_forward
 from .eligibility import product_dtype
 from .product import product
@@ -57,7 +57,7 @@ class LinearReLU(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values, weight, result = ctx.saved_tensors
         release_saved_tensors(ctx)
-        grad, of_bias = _gated(grad, result, in_place=ctx.owns_grad)
+        grad, of_bias = _gated(with_memory(grad), result, in_place=ctx.owns_grad)
         for_values, for_weight, for_bias = ctx.needs_input_grad
         del result  # each large tensor goes before the next is made
         of_weight = product(grad.T, values) if for_weight else None
@@ -75,7 +75,7 @@ def _gated(
     """Return the gradient before the ReLU, and the sum of its rows."""
     if torch.is_grad_enabled():  # create_graph=True
         return (gated := torch.ops.aten.threshold_backward(grad, result, 0)), gated.sum(0)
-    gated = grad if in_place and grad.is_contiguous() else torch.empty_like(result)
+    gated = grad if in_place and grad.is_contiguous() else result.new_empty(result.shape)
     # A sum for each chunk, so that the number of threads changes no bit.
     sums = result.new_zeros(-(-len(result) // _CHUNK), result.shape[1], dtype=torch.float32)
     kind = torch.uint32 if result.dtype == torch.float32 else torch.uint16

@@ -39,7 +39,7 @@ def product(
     """Return `left @ right + bias`, or its ReLU. The operands may have any strides."""
     is_recorded = torch.is_grad_enabled()  # as with create_graph=True
     if (
-        left.dtype != torch.float32
+        not left.dtype == right.dtype == torch.float32
         or is_recorded
         or not (torch.backends.mkldnn.enabled and _has_slow_blas() and left.numel())
     ):

@@ -133,6 +133,19 @@ def test_the_gradient_takes_the_place_of_embeddings_that_no_one_holds(holder):
     assert (address in seen) == (holder is None)
 
 
+def test_a_gradient_of_zeros_without_memory(own_product):
+    values = random(400, 130).requires_grad_()
+    for module in MLP.of([130, 70]), CrossNetwork(130, 1, 70), DotInteraction(10, 13):
+        assert not torch.autograd.grad(module(values).sgn().sum(), values)[0].any()
+
+
+def test_saved_tensors_may_come_back_with_other_strides(own_product):
+    module, values = MLP.of([130, 70]), random(400, 130).requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().T.contiguous(), torch.t):
+        fast = module(values)
+    assert_same_with_gradients(fast, nn.Sequential.forward(module, values), [values])
+
+
 def test_fused_layers_equal_plain_ones(own_product):
     mlp, values = MLP.of([5, 7, 3]), random(9, 5).requires_grad_()
     fast, inputs = mlp(values), (values, *mlp.parameters())
