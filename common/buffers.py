@@ -90,7 +90,9 @@ def retire(tensor: torch.Tensor) -> None:
 
 
 def _give_back(address: int) -> None:
-    if entry := _to_keep.pop(address, None):
+    # On another thread this may run late, when `take_over` has already lent the block again.
+    entry = _to_keep.get(address)
+    if entry and entry[1]() is None and _to_keep.pop(address, None):
         _spare.append(entry[0])
 
 

@@ -1,5 +1,7 @@
 """The reuse of a step's large blocks."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -41,3 +43,15 @@ def test_a_retired_block_is_not_kept():
     buffers.retire(retired)
     del kept, retired
     assert [block.ctypes.data for block in buffers._spare] == [address]
+
+
+def test_a_late_finalizer_leaves_a_block_that_was_taken_over(monkeypatch):
+    """The thread that drops the last other reference may run its finalizer at any later time."""
+    late, finalize = [], weakref.finalize
+    with monkeypatch.context() as patch:
+        patch.setattr(weakref, "finalize", lambda values, *job: finalize(values, late.append, job))
+        tensors = [buffers.empty(SHAPE)]
+    assert buffers.take_over(tensors) == [True]
+    ((give_back, address),) = late
+    give_back(address)
+    assert buffers.empty(SHAPE).data_ptr() != tensors[0].data_ptr()
