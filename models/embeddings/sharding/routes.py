@@ -10,6 +10,7 @@ from ..config import shape_of
 from ..kernels.layout import has_short_ids
 from ..storage.placement import follows_model
 from .base import TableSharding
+from .row_wise import RowWiseSharding
 
 
 class Buffer(NamedTuple):
@@ -66,7 +67,11 @@ class Routes:
         for at, unit in enumerate(self.units):
             self.serves[unit.sharding.ranks, at] = True
         self.served_by = [np.flatnonzero(own).tolist() for own in self.serves]
-        self.can_be_plain = all(s.table.pooling and len(s.ranks) == 1 for s in shardings)
+        # A row-wise table leaves out empty bags, even if a plan gives it only one rank.
+        self.can_be_plain = all(
+            s.table.pooling and len(s.ranks) == 1 and not isinstance(s, RowWiseSharding)
+            for s in shardings
+        )
         dims = [[self.units[at].sharding.table.dim for at in own] for own in self.served_by]
         keys = [self.units[at].features[0] for own in self.served_by for at in own]
         self.plain_columns = keys, [dim for own in dims for dim in own], list(map(sum, dims))
