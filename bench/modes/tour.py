@@ -78,6 +78,8 @@ def _verdict(new: dict[str, Any], old: dict[str, Any]) -> str:
     speeds = [b / a for a, b in zip(new["round_mean_ms"], old["round_mean_ms"], strict=True)]
     low, high = ratios.interval(speeds)
     outcome = "a gain" if low > 1 else "a loss" if high < 1 else "a tie"
+    if len(speeds) < ratios.LEAST_FOR_CONFIDENCE:  # one round would never give a tie
+        outcome = "too few rounds to tell"
     text = f"{outcome}, {report.spread([low, statistics.median(speeds), high])}"
     if new["memory_p90_bytes"] is None:
         return text

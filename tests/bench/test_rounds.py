@@ -183,6 +183,12 @@ def test_no_arguments_give_the_tour_with_its_ties_and_losses(launched, capsys):
     assert "Both together: a gain, 2.00x" in gains
 
 
+def test_the_tour_gives_no_verdict_from_a_few_rounds(monkeypatch, capsys):
+    monkeypatch.setattr(launch, "measure", lambda each: made_up(each, lambda row, n: 10, rounds=5))
+    assert main(["bench", "--tour", "--rounds=5"]) == 0
+    assert "import: too few rounds to tell, 1.00x" in capsys.readouterr().out
+
+
 def test_without_torchrec_the_tour_has_the_plain_loop_as_its_baseline(launched, capsys):
     with mock.patch.object(command, "importlib", wraps=importlib) as imports:
         imports.util.find_spec = lambda name: None
