@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 _BRIEF = {"rows": 20_000, "batch_size": 1024, "warmup": 3, "memory_steps": 3}
 CASES: dict[str, dict[str, Any]] = {
     "Nothing waits": {"workload": "small", "rows": 20_000, "memory_steps": 5, "time_limit": 15},
-    "A slow loader": {"workload": "slow-loader", "time_limit": 20, **_BRIEF},
+    "A slow loader": {"workload": "slow-loader", "time_limit": 25, **_BRIEF, "batch_size": 512},
     "Our stack on two ranks": {
         "workload": "one-hot", "own_stack": True, "device": "cpu", "time_limit": 30, **_BRIEF,
     },

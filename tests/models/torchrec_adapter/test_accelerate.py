@@ -105,8 +105,8 @@ def _sort_runs_ahead():
     assert threads == ["MainThread"] + ["embedline-ids"] * 3
 
 
-def test_a_pipeline_sorts_ahead(ranks):
-    ranks.run(_sort_runs_ahead)
+def test_a_pipeline_sorts_ahead(two_ranks):
+    two_ranks.run(_sort_runs_ahead)
 
 
 def _reports():
