@@ -14,7 +14,7 @@ from ..trainer.integration import (
 )
 from .mistakes import check_writable, reporting_mistakes
 
-_FROM_TRAIN = ("imports", "encoding", "decimal", "table_dir", "device")
+_FROM_TRAIN = ("imports", "encoding", "decimal", "separator", "table_dir", "device")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -51,6 +51,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
                 metavar="DIR",
                 help=text + ", or with that in DIR",
             )
+        elif name in ("linear", "batch_norm"):
+            add(flag(name), action=argparse.BooleanOptionalAction, help=text)
         elif isinstance(default, bool):
             add(flag(name), action="store_const", const=True, help=text)
         else:
@@ -71,6 +73,8 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         if name in flags:
             given.pop(other, None)
     given.update({name: parse_option(name, value, flag(name)) for name, value in flags.items()})
+    if "start_from" in given and not given.get("resume"):
+        return run_folder.continued(Path(given["start_from"]), given)
     if not given.get("resume"):
         return Settings(**given)
     if not given.get("out") or given.get("overwrite"):
@@ -84,6 +88,10 @@ def _check(settings: Settings) -> None:
         raise UserError("Name the file to train on, as in: embedline train clicks.csv")
     if settings.valid and settings.holdout is not None:
         raise UserError("--valid and --holdout exclude each other. Leave one out.")
+    if settings.split_by and (settings.valid or settings.holdout == 0):
+        raise UserError(
+            "--split-by chooses the rows of --holdout. Leave out --valid or --holdout 0."
+        )
     if settings.cache_mb and settings.placement == "device":
         raise UserError("--cache-mb is for --placement host or disk.")
     if settings.micro_batches > 1 and settings.pipeline in ("base", "semi-sync"):
@@ -99,7 +107,12 @@ def _check(settings: Settings) -> None:
         check_writable("--json", settings.json)
         if settings.out:
             run_folder.check_outside("--json", settings.json, Path(settings.out))
-        inputs = [*expand(settings.files), *(expand(settings.valid) if settings.valid else ())]
+        inputs = [
+            path
+            for paths in (settings.files, settings.valid, settings.test)
+            if paths
+            for path in expand(paths)
+        ]
         if os.path.exists(settings.json) and any(path.samefile(settings.json) for path in inputs):
             raise UserError(f"--json: {settings.json} is one of the input files. Name another.")
 

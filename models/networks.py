@@ -1,6 +1,6 @@
 """DLRM (Naumov et al., 2019) and DCN-v2 (Wang et al., 2021)."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,10 @@ from .batch import Batch
 from .dense.layers import MLP, CrossNetwork, DotInteraction, interact_in_place
 from .embeddings.config import Table, check_names
 from .embeddings.module import EmbeddingTables
+from .embeddings.optimizers import TableOptimizer
 from .heads import Head, build_head
 from .heads.registry import HeadSpec
+from .linear_term import LinearTerm
 
 # Older pickles of whole models hold these names.
 _DotInteraction, _CrossNetwork = DotInteraction, CrossNetwork
@@ -32,8 +34,8 @@ class Output(NamedTuple):
     labels: torch.Tensor
 
 
-def _resolve(embeddings: Sequence[Table] | nn.Module) -> tuple[nn.Module, dict[str, int]]:
-    """Return the embedding module, and the width of each feature."""
+def _resolve(embeddings: Sequence[Table] | nn.Module) -> tuple[nn.Module, Sequence[Table]]:
+    """Return the embedding module and its tables."""
     module = embeddings if isinstance(embeddings, nn.Module) else EmbeddingTables(embeddings)
     tables = (
         module.tables if isinstance(module, EmbeddingTables) else torchrec_adapter.describe(module)
@@ -45,29 +47,43 @@ def _resolve(embeddings: Sequence[Table] | nn.Module) -> tuple[nn.Module, dict[s
                 f"DLRM and DCNv2 need one vector for each feature, but table {table.name!r} has "
                 "pooling=None. Give it 'sum' or 'mean', or write a model of your own."
             )
-    return module, {feature: table.dim for table in tables for feature in table.features}
+    return module, tables
+
+
+def _widths(tables: Sequence[Table]) -> list[int]:
+    return [table.dim for table in tables for _ in table.features]
 
 
 class _ClickModel(nn.Module):
-    """Bottom MLP and embeddings, an interaction, a top MLP, and a head."""
+    """Bottom MLP and embeddings, an interaction, a top MLP above or beside it, and a head."""
+
+    is_parallel = False  # on the class, since older pickles lack it
 
     def __init__(
         self,
         embeddings: nn.Module,
-        features: Iterable[str],
+        tables: Sequence[Table],
         bottom_widths: Sequence[int],
         interaction: DotInteraction | CrossNetwork,
         top_mlp: Sequence[int],
         head: HeadSpec,
+        *,
+        dropout: float,
+        batch_norm: bool,
+        linear: bool | TableOptimizer,
+        parallel: bool = False,
     ) -> None:
         super().__init__()
-        self.features = list(features)
+        self.features = [feature for table in tables for feature in table.features]
         self.embeddings = embeddings
         self.bottom = MLP.of(bottom_widths)
-        self.interaction = interaction
+        self.interaction, self.is_parallel = interaction, parallel and len(top_mlp) > 0
         top_widths = [interaction.width, *top_mlp]
-        self.top = MLP.of(top_widths)
-        self.head = build_head(head, top_widths[-1])
+        self.top = MLP.of(top_widths, dropout, batch_norm)
+        self.head = build_head(head, top_widths[-1] + interaction.width * self.is_parallel)
+        if linear:
+            optimizer = TableOptimizer() if linear is True else linear
+            self.linear = LinearTerm(tables, optimizer, bottom_widths[0], len(self.head.tasks))
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         """Compute a batch's loss.
@@ -78,6 +94,11 @@ class _ClickModel(nn.Module):
         Returns:
             The loss for backward, and the detached `Output`, as a pipeline expects them.
         """
+        logits = self._logits(batch)
+        loss = self._loss(logits, batch.labels)
+        return loss, Output(loss.detach(), logits.detach(), batch.labels)
+
+    def _logits(self, batch: Batch) -> torch.Tensor:
         # Called first, so that the exchange of embeddings runs beside the bottom MLP.
         pooled = self.embeddings(batch.sparse_features)
         dense = self.bottom(batch.dense_features)
@@ -90,9 +111,14 @@ class _ClickModel(nn.Module):
                 raise ValueError(f"The batch lacks the feature {missing}.") from None
             joined = torch.cat([dense, *vectors], dim=1)
             crossed = self.interaction(joined)
-        logits = self.head(self.top(crossed)).squeeze(1)
-        loss = self._loss(logits, batch.labels)
-        return loss, Output(loss.detach(), logits.detach(), batch.labels)
+        hidden = (
+            torch.cat([crossed, self.top(joined)], 1) if self.is_parallel else self.top(crossed)
+        )
+        logits: torch.Tensor = self.head(hidden)
+        if hasattr(self, "linear"):
+            unit = self.head._unit() if isinstance(self.head, Head) else 1.0
+            logits = logits + unit * self.linear(batch)
+        return logits.squeeze(1)
 
     def _loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if isinstance(self.head, Head):
@@ -110,6 +136,10 @@ class DLRM(_ClickModel):
         bottom_mlp: The hidden widths of the MLP on the dense features.
         top_mlp: The hidden widths of the MLP on the dot products.
         head: The head, in any form that `build_head` takes.
+        dropout: The share of the top MLP's values that training drops, after each layer.
+        batch_norm: Whether each layer of the top MLP has batch norm.
+        linear: Whether to add a weight for each id and dense feature to the head's output. A
+            `TableOptimizer` also says how the ids' weights learn.
 
     Raises:
         ValueError: If the tables differ in `dim` or are not pooled, a width is below 1, or the head
@@ -128,9 +158,12 @@ class DLRM(_ClickModel):
         bottom_mlp: Sequence[int] = (128,),
         top_mlp: Sequence[int] = (512, 256),
         head: HeadSpec = "binary",
+        dropout: float = 0,
+        batch_norm: bool = False,
+        linear: bool | TableOptimizer = False,
     ) -> None:
-        module, features = _resolve(embeddings)
-        widths = list(features.values())
+        module, tables = _resolve(embeddings)
+        widths = _widths(tables)
         if len(set(widths)) > 1:
             raise ValueError(
                 f"DLRM needs one dim for all tables, but they have {sorted(set(widths))}. "
@@ -138,20 +171,28 @@ class DLRM(_ClickModel):
             )
         bottom = [dense_features, *bottom_mlp, widths[0]]
         interaction = DotInteraction(len(widths) + 1, widths[0])
-        super().__init__(module, features, bottom, interaction, top_mlp, head)
+        super().__init__(
+            module, tables, bottom, interaction, top_mlp, head,
+            dropout=dropout, batch_norm=batch_norm, linear=linear,
+        )  # fmt: skip
 
 
 class DCNv2(_ClickModel):
-    """Predicts a click with a stacked, low-rank cross network. Tables may differ in `dim`.
+    """Predicts a click with a cross network and an MLP. Tables may differ in `dim`.
 
     Args:
         embeddings: A list of tables, an `EmbeddingTables`, or TorchRec's `EmbeddingBagCollection`.
         dense_features: The number of dense features in a batch.
         bottom_mlp: The hidden widths of the MLP on the dense features.
-        top_mlp: The hidden widths of the MLP on the cross network's output.
+        top_mlp: The hidden widths of the MLP on the cross network's output, or beside it.
         cross_layers: The number of cross layers.
-        cross_rank: The rank of each cross layer's matrix.
+        cross_rank: The rank of each cross layer's matrix, or None for a full one.
+        parallel: Whether the top MLP gets the cross network's input, and the head both outputs.
         head: The head, in any form that `build_head` takes.
+        dropout: The share of the top MLP's values that training drops, after each layer.
+        batch_norm: Whether each layer of the top MLP has batch norm.
+        linear: Whether to add a weight for each id and dense feature to the head's output. A
+            `TableOptimizer` also says how the ids' weights learn.
 
     Raises:
         ValueError: If a table is not pooled, a size is below 1, or the head is unknown.
@@ -166,13 +207,20 @@ class DCNv2(_ClickModel):
         bottom_mlp: Sequence[int] = (128,),
         top_mlp: Sequence[int] = (512, 256),
         cross_layers: int = 3,
-        cross_rank: int = 64,
+        cross_rank: int | None = 64,
+        parallel: bool = False,
         head: HeadSpec = "binary",
+        dropout: float = 0,
+        batch_norm: bool = False,
+        linear: bool | TableOptimizer = False,
     ) -> None:
-        module, features = _resolve(embeddings)
-        widths = list(features.values())
-        if min(cross_layers, cross_rank) < 1:
+        module, tables = _resolve(embeddings)
+        widths = _widths(tables)
+        if cross_layers < 1 or (cross_rank is not None and cross_rank < 1):
             raise ValueError("cross_layers and cross_rank must be 1 or more.")
         bottom = [dense_features, *bottom_mlp, max(widths)]
         interaction = CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
-        super().__init__(module, features, bottom, interaction, top_mlp, head)
+        super().__init__(
+            module, tables, bottom, interaction, top_mlp, head,
+            dropout=dropout, batch_norm=batch_norm, linear=linear, parallel=parallel,
+        )  # fmt: skip

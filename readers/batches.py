@@ -1,7 +1,7 @@
 """A rank's batches, shuffled within a bounded window, and resumable at any batch.
 
 Note [Batches follow from row numbers]
-    The holdout, a rank's share and the shuffle are functions of row numbers, the seed and the
+    The holdout, a rank's share and the shuffle are functions of the rows, the seed and the
     epoch. They never depend on where a file or a block ends. So the same rows give the same
     batches in any format, and an epoch and a batch number are enough to resume.
 """
@@ -10,7 +10,6 @@ import bisect
 import logging
 import math
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ import numpy as np
 from ..models import Batch
 from .data import Data
 from .features.rows import RowBuffer, Rows
+from .holdout import EvenHoldout, Holdout, RandomHoldout
 
 FORMAT_VERSION = 2
 """The version of `state_dict()`. Version 1 stored neither this number nor the data's checksum."""
@@ -35,19 +35,25 @@ class Batches:
     Args:
         data: The result of `open_data`.
         batch_size: The most rows in a batch. The rows are spread evenly over the batches.
-        holdout: The share of rows to set apart, evenly spaced. 0.2 is every fifth row.
+        holdout: The share of rows to set apart.
+        split: Which rows those are. For a share of 0.2, "even" takes every fifth row. "random"
+            takes one of every five, so it follows no period in the files. No seed changes either.
+        split_by: A column of numbers or ISO dates. If it is given, its latest rows are set apart.
         held_out: Whether to give the rows that are set apart, instead of the others.
         shuffle_rows: Shuffle within windows of up to this many rows, anew in each epoch. Two
             windows are in memory. 0 keeps the files' order.
         seed: The seed of the shuffle.
         rank: This process's rank.
         ranks: The number of ranks that share the rows.
+        cache_bytes: The most that this process keeps of the encoded rows in a temporary file, so
+            that later epochs parse no text. All loaders of one `data` share that file.
 
     Attributes:
         rows: The number of rows that all ranks together get in an epoch.
 
     Raises:
         ValueError: An argument is out of range.
+        DataError: The column `split_by` is missing, or has a cell that is no time.
 
     Example:
         >>> data = open_data("clicks.csv")
@@ -61,20 +67,30 @@ class Batches:
         batch_size: int,
         *,
         holdout: float = 0,
+        split: str = "even",
+        split_by: str | None = None,
         held_out: bool = False,
         shuffle_rows: int = 0,
         seed: int = 0,
         rank: int = 0,
         ranks: int = 1,
+        cache_bytes: int = 4 << 30,
     ) -> None:
         if batch_size < 1 or shuffle_rows < 0 or seed < 0:
             raise ValueError("batch_size must be 1 or more, and shuffle_rows and seed 0 or more.")
         if not (0 <= holdout < 1 and 0 <= rank < ranks):
             raise ValueError("holdout must be from 0 to below 1, and rank from 0 to below ranks.")
-        self._data, self._held_out = data, held_out
-        self._share = Fraction(holdout).limit_denominator(10**6)
+        if split not in ("even", "random"):
+            raise ValueError(f"split is 'even' or 'random', not {split!r}.")
+        self._data, self._held_out, self._cache_bytes = data, held_out, cache_bytes
+        self._holdout: Holdout = EvenHoldout(holdout)
+        self._split: list[Any] = []
+        if holdout and split_by is not None:
+            self._holdout, self._split = data._latest_rows(split_by, holdout), ["latest", split_by]
+        elif holdout and split == "random":
+            self._holdout, self._split = RandomHoldout(holdout, data.rows), ["random"]
         self._shuffles, self._seed = shuffle_rows > 0, (seed, rank)
-        self.rows = self._selected_before(data.rows)
+        self.rows = self._selected_before_row(data.rows)
         self._start, end = (self.rows * each // ranks for each in (rank, rank + 1))
         self._mine = end - self._start
         self._count = min(self._mine, math.ceil(math.ceil(self.rows / ranks) / batch_size))
@@ -136,9 +152,10 @@ class Batches:
             logger.warning("%s. The next epoch runs on the new data.", problem)
         self._epoch, self._next = state["epoch"], state["batch"]
 
-    def _identity(self) -> list[int]:
+    def _identity(self) -> list[Any]:
         """Return the values that decide which rows a batch number stands for. They are stored."""
-        return [self._start, self._mine, self._count, self._window, self._shuffles, *self._seed]
+        sizes = self._start, self._mine, self._count, self._window
+        return [*sizes, self._shuffles, *self._seed, *self._split]
 
     def __iter__(self) -> Iterator[Batch]:
         """Return an iterator over the rest of the present epoch."""
@@ -168,19 +185,22 @@ class Batches:
         """Return where a batch starts among this rank's rows."""
         return min(self._mine, self._mine * batch // max(1, self._count))
 
-    def _selected_before(self, row: Any) -> Any:
-        """Count the rows before `row`, a number or an array, on this side of the holdout."""
-        held = row * self._share.numerator // self._share.denominator
-        return held if self._held_out else row - held
+    def _selected_before(self, rows: np.ndarray) -> np.ndarray:
+        """Count the rows before each of these, on this side of the holdout."""
+        held = self._holdout.held_before(rows)
+        return held if self._held_out else rows - held
+
+    def _selected_before_row(self, row: int) -> int:
+        return int(self._selected_before(np.array([row], np.int64))[0])
 
     def _selected_rows(self, skipped: int) -> Iterator[Rows]:
         """Yield this rank's rows block by block, without the first `skipped` of them."""
         start, end = (
-            bisect.bisect_left(range(self._data.rows + 1), count, key=self._selected_before)
+            bisect.bisect_left(range(self._data.rows + 1), count, key=self._selected_before_row)
             for count in (self._start + skipped, self._start + self._mine)
         )
-        for first, rows in self._data._encoded_rows(start, end):
-            if self._share:
+        for first, rows in self._data._encoded_rows(start, end, self._cache_bytes):
+            if self.rows < self._data.rows:
                 counts = self._selected_before(np.arange(first, first + len(rows) + 1))
                 rows = rows.filter(np.diff(counts) > 0)
             yield rows

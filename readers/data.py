@@ -3,7 +3,8 @@
 Note [Two passes]
     `open_data` reads every cell once. It reports bad cells, chooses the encoding, and records
     the address and the first row number of each block. It keeps no rows. Each epoch then reads
-    only the blocks that its rank needs, by their addresses. So the files must not change.
+    only the blocks that its rank needs, by their addresses. So the files must not change. The
+    first epoch leaves the encoded blocks in a `RowCache` for the later ones.
 
 Note [Pickled data]
     A `Data` is pickled for other ranks, and users may store one. The pickle holds the class and
@@ -16,13 +17,18 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..common.moved import keep_old_modules
-from .encoding import Encoding
+from .cells.times import parse_times
+from .encoding import Encoding, Sparse
 from .errors import DataError
 from .features import roles
 from .features.checksums import Checksums
-from .features.encoder import encode
+from .features.encoder import encode, locating_errors
+from .features.row_cache import RowCache
 from .features.rows import Rows
+from .features.spellings import spellings
 from .features.statistics import DataStatistics
 from .formats import layouts
 from .formats.base import Block, TableFile
@@ -30,6 +36,7 @@ from .formats.dialect import Dialect, column_name
 from .formats.parquet import ParquetFile, as_text, is_parquet
 from .formats.paths import Paths, expand
 from .formats.text import TextFile, read_dialect
+from .holdout import LatestHoldout
 
 
 class _Entry(NamedTuple):
@@ -63,6 +70,8 @@ class Data:
     """
 
     checksum: int | None = None  # for a pickle of the first release, which has none
+    _cache: tuple[Encoding, RowCache] | None = None
+    _latest: tuple[tuple[str, float], LatestHoldout] | None = None
 
     def __init__(
         self,
@@ -89,10 +98,7 @@ class Data:
         parts = {
             "label": labels,
             "dense": [each.name for each in encoding.dense],
-            "sparse": [
-                f"{each.name} ({each.rows:,} rows{', leading zeros count' * each.keeps_zeros})"
-                for each in encoding.sparse
-            ],
+            "sparse": [_with_details(each) for each in encoding.sparse],
             "ignored": [f"{name} ({why})" for name, why in found.ignored.items()] if found else [],
         }
         lines = [
@@ -114,35 +120,89 @@ class Data:
         Raises:
             DataError: A file lacks one of the columns, or has changed since it was opened.
         """
-        first = self._files[0]
-        names = roles.resolve(columns, list(filter(None, first.names)), first.path)
-        for file in self._files:
-            _require(file, names)
+        names = self._resolve(columns)
         texts = (
             [as_text(block.columns[name]).to_pylist() for name in names]
             for _, _, block in self._blocks(names, 0, self.rows)
         )
         return itertools.chain.from_iterable(zip(*block, strict=True) for block in texts)
 
-    def _encoded_rows(self, start: int, end: int) -> Iterator[tuple[int, Rows]]:
+    def _resolve(self, columns: Sequence[str]) -> list[str]:
+        """Return the names of the columns that a user means, which every file must have."""
+        first = self._files[0]
+        names = roles.resolve(columns, list(filter(None, first.names)), first.path)
+        for file in self._files:
+            _require(file, names)
+        return names
+
+    def _latest_rows(self, column: str, share: float) -> LatestHoldout:
+        (name,) = self._resolve([column])
+
+        def times() -> Iterator[np.ndarray]:
+            for file, _, block in self._blocks([name], 0, self.rows):
+                with locating_errors(block, name) as cells:
+                    values = parse_times(as_text(cells), file.decimal_mark)
+                yield values
+
+        if self._latest is None or self._latest[0] != (name, share):
+            self._latest = (name, share), LatestHoldout(share, self.rows, name, times)
+        return self._latest[1]
+
+    def _spellings(self) -> Iterator[dict[str, Any]]:
+        """Yield, for each block, each feature's table of `spellings`."""
+        columns = self.encoding.sparse
+        for file, _, block in self._blocks([each.name for each in columns], 0, self.rows):
+            yield {each.feature: spellings(block, each, file.decimal_mark) for each in columns}
+
+    def _encoded_rows(self, start: int, end: int, cache_bytes: int) -> Iterator[tuple[int, Rows]]:
         """Yield the rows from `start` to `end` by block, each with the number of its first row."""
-        for file, first, block in self._blocks(self._names, start, end):
-            rows = encode(block, self.encoding, file.decimal_mark)
+        if (
+            self._cache is None
+            or self._cache[0] is not self.encoding
+            or self._cache[1].is_inherited
+        ):
+            self._cache = self.encoding, RowCache()
+        (encoding, cache), entries = self._cache, self._entries(start, end)
+        are_cached = [entry.first_row in cache for entry in entries]
+        parsed = self._read(
+            self._names, [e for e, c in zip(entries, are_cached, strict=True) if not c]
+        )
+        for entry, is_cached in zip(entries, are_cached, strict=True):
+            file, first = self._files[entry.file], entry.first_row
+            if is_cached:
+                file.check_unchanged()
+                rows = cache.get(first)
+            else:
+                rows = encode(next(parsed)[2], encoding, file.decimal_mark)
+                cache.put(first, rows, cache_bytes)
             yield (
                 max(start, first),
                 rows.slice(max(0, start - first), min(len(rows), end - first)),
             )
 
+    def _entries(self, start: int, end: int) -> list[_Entry]:
+        return [e for e in self._index if e.first_row < end and start < e.first_row + e.rows]
+
     def _blocks(
         self, names: Sequence[str], start: int, end: int
     ) -> Iterator[tuple[TableFile, int, Block]]:
         """Yield the blocks that overlap these rows, each with its file and first row number."""
-        wanted = (e for e in self._index if e.first_row < end and start < e.first_row + e.rows)
+        return self._read(names, self._entries(start, end))
+
+    def _read(
+        self, names: Sequence[str], wanted: list[_Entry]
+    ) -> Iterator[tuple[TableFile, int, Block]]:
         for at, group in itertools.groupby(wanted, lambda entry: entry.file):
             file, entries = self._files[at], list(group)
             blocks = file.blocks(names, [entry.address for entry in entries])
             for entry, block in zip(entries, blocks, strict=False):
                 yield file, entry.first_row, block
+
+
+def _with_details(column: Sparse) -> str:
+    details = [f"{column.rows:,} rows"] if column.rows else []
+    details += ["leading zeros count"] * column.keeps_zeros
+    return column.name + f" ({', '.join(details)})" * bool(details)
 
 
 def open_data(
@@ -155,10 +215,14 @@ def open_data(
     positive_from: float | None = None,
     binary: bool = True,
     table_rows: int | None = None,
+    growing: bool = False,
     like: Encoding | None = None,
     labelled: bool = True,
     encoding: str | None = None,
     decimal: str | None = None,
+    separator: str | None = None,
+    bag_separator: str | None = None,
+    missing: Sequence[str] | None = None,
 ) -> Data:
     """Read files once, to check every cell and to choose their encoding.
 
@@ -174,8 +238,9 @@ def open_data(
         positive_from: The least label that counts as 1.
         binary: Whether labels must be 0 or 1, or be made so. With False they may be any number.
         table_rows: The size of every table. By default it follows the number of distinct ids.
-        like: An earlier encoding to apply. The arguments from `label` to `table_rows` are then
-            not used.
+        growing: Without `table_rows`, whether the tables grow, so that no two ids share a row.
+        like: An earlier encoding to apply. The arguments from `label` to `growing` are then not
+            used.
         labelled: With `like`, False means that labels are not read. The batches' labels are 0.
         encoding: The character encoding, such as "cp1251", of text that is not UTF-8, UTF-16 or
             Windows-1252. A byte-order mark overrides it.
@@ -212,7 +277,9 @@ def open_data(
         if extra := [name for name in file.names if name and name not in first.names]:
             file.notes.append(f"{file.path}: {first.path} has no {', '.join(extra[:5])}; left out")
     index = _scan(files, statistics.names, statistics.add)
-    chosen = statistics.encoding(list(filter(None, first.names)), positive_from, binary, table_rows)
+    chosen = statistics.encoding(
+        list(filter(None, first.names)), positive_from, binary, table_rows, growing
+    )
     chosen = replace(chosen, had_decimal_comma=_has_decimal_comma(files))
     used = (*chosen.labels, *chosen.dense, *chosen.sparse)
     names = [column.name for column in used]

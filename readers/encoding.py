@@ -6,7 +6,8 @@ from typing import Any
 from ..models import Table
 from .errors import DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no growing tables."""
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,18 @@ class Dense:
 
 @dataclass(frozen=True)
 class Sparse:
-    """A column of ids, which are hashed to the rows of a table.
+    """A column of ids, which are hashed to the rows of a table, or to 64 bits if that grows.
 
     Attributes:
         name: The column's name.
         feature: The name of its table, and its key in a batch.
-        rows: The number of rows in its table.
+        rows: The number of rows in its table, or None if the table grows.
         keeps_zeros: Whether leading zeros count, because some ids differ only in them.
     """
 
     name: str
     feature: str
-    rows: int
+    rows: int | None
     keeps_zeros: bool
 
 
@@ -146,9 +147,9 @@ class Encoding:
         Raises:
             DataError: `values` has a format version that this release does not read.
         """
-        if (version := values.get("format_version")) != FORMAT_VERSION:
+        if (version := values.get("format_version")) not in (1, FORMAT_VERSION):
             raise DataError(
-                f"The encoding has format version {version}, and this Embedline reads "
+                f"The encoding has format version {version}, and this Embedline reads up to "
                 f"{FORMAT_VERSION}. Upgrade Embedline."
             )
         return cls(

@@ -41,18 +41,31 @@ def _suits_triton(layout: interaction.VectorLayout, sources: Sequence[Any]) -> b
     )
 
 
+def _linear_or_any(layer: Any, values: torch.Tensor) -> torch.Tensor:
+    quick = linear_relu_quickly(values, layer, None)
+    result: torch.Tensor = layer(values) if quick is None else quick
+    return result
+
+
 class MLP(nn.Sequential):
-    """Linear layers, each with a ReLU."""
+    """Linear layers, each with a ReLU, and perhaps batch norm before that and dropout after."""
 
     @classmethod
-    def of(cls, widths: Sequence[int]) -> "MLP":
+    def of(cls, widths: Sequence[int], dropout: float = 0, batch_norm: bool = False) -> "MLP":
         """Build the layers from the input's width and each layer's."""
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be from 0 to below 1, not {dropout}.")
         if min(widths) < 1:
             raise ValueError(
                 f"Every layer needs a width of 1 or more, but the widths are {widths}."
             )
-        layers = ((nn.Linear(fan_in, fan_out), nn.ReLU()) for fan_in, fan_out in pairwise(widths))
-        return cls(*(module for layer in layers for module in layer))
+        layers = cls()
+        for fan_in, fan_out in pairwise(widths):
+            layers.append(nn.Linear(fan_in, fan_out))
+            layers.extend([nn.BatchNorm1d(fan_out)] if batch_norm else [])
+            layers.append(nn.ReLU())
+            layers.extend([nn.Dropout(dropout)] if dropout else [])
+        return layers
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only such a block)
@@ -68,7 +81,7 @@ class MLP(nn.Sequential):
         while pending:
             layer, is_chained = pending.pop(0), fused is not None
             fused = linear_relu_quickly(values, layer, pending[0], is_chained) if pending else None
-            values = layer(values) if fused is None else fused
+            values = _linear_or_any(layer, values) if fused is None else fused
             del pending[: fused is not None]
         return values
 
@@ -134,13 +147,15 @@ def interact_in_place(
 
 
 class CrossNetwork(nn.Module):
-    """Layers of x <- x0 * (U V x + b) + x."""
+    """Layers of x <- x0 * (W x + b) + x. Unless `rank` is None, W is a product U V."""
 
-    def __init__(self, width: int, layers: int, rank: int) -> None:
+    def __init__(self, width: int, layers: int, rank: int | None) -> None:
         super().__init__()
         self.width = width
         self.layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
+            MLP(nn.Linear(width, width))
+            if rank is None
+            else nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(layers)
         )
 

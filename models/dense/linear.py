@@ -1,4 +1,4 @@
-"""A linear layer and its ReLU on a CPU, in float32 or under bfloat16 autocast."""
+"""A linear layer, with its ReLU or without, on a CPU, in float32 or under bfloat16 autocast."""
 
 from typing import Any
 
@@ -27,17 +27,18 @@ def linear_relu_quickly(
 ) -> torch.Tensor | None:
     """Return `activation(layer(values))`, or None if the fast path does not apply.
 
-    `is_chained` says that `values` came from this function, and that no one else has them.
+    `activation` may be None. `is_chained` says that `values` came from this function, and that no
+    one else has them.
     """
     is_relu = activation is torch.relu or only_runs_forward(activation, nn.ReLU)
-    if not (is_relu and only_runs_forward(layer, nn.Linear) and has_jit()):
+    if not ((is_relu or activation is None) and only_runs_forward(layer, nn.Linear) and has_jit()):
         return None
     weight, bias = layer.weight, layer.bias
     dtype = product_dtype(values, weight, *([] if bias is None else [bias]))
     if not (dtype and values.shape[1:] == weight.shape[1:] and is_large(values, weight)):
         return None
     operands = (each if each is None else each.to(dtype) for each in (values, weight, bias))
-    result: torch.Tensor = LinearReLU.apply(*operands)
+    result: torch.Tensor = LinearReLU.apply(*operands, is_relu)
     if is_chained and values.grad_fn is not None:
         values.grad_fn.owns_grad = True
     return result
@@ -47,18 +48,23 @@ class LinearReLU(torch.autograd.Function):
     """`relu(linear(values, weight, bias))`. Its backward gates the gradient and sums it at once."""
 
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
-        result = product(values, weight.T, bias, relu=True)
+    def forward(
+        ctx: Any, values: torch.Tensor, weight: torch.Tensor, bias: Any, relu: bool
+    ) -> torch.Tensor:
+        result = product(values, weight.T, bias, relu)
         ctx.owns_grad = False
-        ctx.save_for_backward(values, weight, result)
+        ctx.save_for_backward(values, weight, result if relu else None)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values, weight, result = ctx.saved_tensors
         release_saved_tensors(ctx)
-        grad, of_bias = _gated(with_memory(grad), result, in_place=ctx.owns_grad)
-        for_values, for_weight, for_bias = ctx.needs_input_grad
+        grad = with_memory(grad)
+        grad, of_bias = (
+            (grad, grad.sum(0)) if result is None else _gated(grad, result, ctx.owns_grad)
+        )
+        for_values, for_weight, for_bias, _ = ctx.needs_input_grad
         del result  # each large tensor goes before the next is made
         of_weight = product(grad.T, values) if for_weight else None
         del values
@@ -66,6 +72,7 @@ class LinearReLU(torch.autograd.Function):
             product(grad, weight) if for_values else None,
             of_weight,
             of_bias if for_bias else None,
+            None,
         )
 
 

@@ -85,6 +85,10 @@ class Head(nn.Module):
             labels: A sample of the training labels.
         """
 
+    def _unit(self) -> torch.Tensor | float:
+        """Return the factor of a term that is added to `forward`'s result, by task."""
+        return 1.0
+
     def _by_task(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
         count = len(self.tasks)
         return [values] if count == 1 else [values[:, task] for task in range(count)]

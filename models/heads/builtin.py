@@ -41,7 +41,11 @@ class _Scaled(Head):
         self.register_buffer("scale", torch.ones(len(tasks)))
 
     def loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return (torch.stack(self.losses(logits, labels)) / self.scale.square()).sum()
+        # Divided first, since the square of a large label is not finite in float32.
+        return torch.stack(self.losses(logits / self.scale, labels / self.scale)).sum()
+
+    def _unit(self) -> torch.Tensor:
+        return self.scale
 
     def calibrate(self, labels: torch.Tensor) -> None:
         for at, (task, values) in enumerate(zip(self.tasks, self._by_task(labels), strict=True)):

@@ -66,20 +66,33 @@ def hash_bags(cells: Any, mark: str) -> tuple[np.ndarray, np.ndarray]:
     return hashes, lengths
 
 
+def items_of(cells: Any) -> Any:
+    """Return the text of each id in a column of strings, without the spaces round it."""
+    cells = pc.utf8_trim_whitespace(cells.drop_null())
+    is_printed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
+    printed = [item for cell in cells.filter(is_printed).to_pylist() for item in _items(cell)]
+    items = pc.split_pattern(cells.filter(pc.invert(is_printed)), "|").flatten()
+    return pc.utf8_trim_whitespace(pa.concat_arrays([items, pa.array(printed, items.type)]))
+
+
 def _hashed(cells: Any, mark: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return _hash(*string_buffers(cells), _KINDS, _SPECIAL, mark == ",")
 
 
 def _normalized_cell(cell: str, mark: str) -> str:
     """Rewrite a flagged cell as normalised ids joined by bars, which the kernel can hash."""
-    cell = unicodedata.normalize("NFC", cell).strip()
-    if cell.startswith("[") and cell.endswith("]"):  # a list, as pandas and NumPy print one
-        items = ["".join(groups) for groups in _LIST_ITEM.findall(cell[1:-1])]
-        if "..." in items:
-            raise ValueError(f"the list {quoted(cell)} was cut short when it was printed")
-    else:
-        items = cell.split("|")
+    items = _items(unicodedata.normalize("NFC", cell).strip())
     return "|".join(_normalized_id(item.strip(), mark) for item in items)
+
+
+def _items(cell: str) -> list[str]:
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return cell.split("|")
+    # A list, as pandas and NumPy print one.
+    items = ["".join(groups) for groups in _LIST_ITEM.findall(cell[1:-1])]
+    if "..." in items:
+        raise ValueError(f"the list {quoted(cell)} was cut short when it was printed")
+    return items
 
 
 def _normalized_id(text: str, mark: str) -> str:

@@ -66,7 +66,7 @@ def encode(block: Block, encoding: Encoding, mark: str) -> Rows:
         dense[at, is_empty] = 0
         if column.has_gaps:
             dense[gaps], gaps = is_empty, gaps + 1
-    bags = [_table_rows(block, column, mark) for column in encoding.sparse]
+    bags = [_bags(block, column, mark) for column in encoding.sparse]
     nothing = np.empty(0, np.uint32), np.zeros(block.rows, np.int16)
     return Rows.from_columns(labels, np.ascontiguousarray(dense.T), bags or [nothing])
 
@@ -81,12 +81,19 @@ def encoded_labels(values: np.ndarray, label: Label, block: Block) -> np.ndarray
     return values
 
 
-def _table_rows(block: Block, column: Sparse, mark: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the table row of each id, and the length of each bag."""
+def _bags(block: Block, column: Sparse, mark: str) -> tuple[np.ndarray, np.ndarray]:
     hashes, lengths = sparse_values(block, column.name, mark)
+    return table_ids(hashes, column), lengths
+
+
+def table_ids(hashes: np.ndarray, column: Sparse) -> np.ndarray:
+    """Turn hashes, which are changed, into a table's rows or a growing table's ids."""
+    zeros = np.uint64(2**ZERO_BITS - 1)
+    if column.rows is None:
+        return (hashes if column.keeps_zeros else hashes & ~zeros).view(np.int64)
     if column.keeps_zeros:
-        hashes += (hashes & np.uint64(2**ZERO_BITS - 1)) * np.uint64(0x9E3779B97F4A7C15)
+        hashes += (hashes & zeros) * np.uint64(0x9E3779B97F4A7C15)
     hashes >>= np.uint64(32)
     hashes *= np.uint64(column.rows)
     hashes >>= np.uint64(32)
-    return hashes.astype(np.uint32), lengths
+    return hashes.astype(np.uint32)

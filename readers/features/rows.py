@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...common.jit import kernel, prefetch
+from ...common.jit import kernel, prefetch_bytes
 from ...models import Batch
 from ...models.integration import jagged
 
@@ -128,7 +128,8 @@ def _by_feature(ids: Any, offsets: Any, lengths: Any, order: Any) -> Any:
         total += np.uint64(offsets[order[row] + 1] - offsets[order[row]])
     fetched = np.zeros(total + np.uint64(1), ids.dtype)
     for row in range(rows):
-        prefetch(np.int64(ids.ctypes.data), offsets[order[min(row + 8, rows - 1)]], features)
+        coming = np.int64(ids.ctypes.data) + ids.itemsize * offsets[order[min(row + 8, rows - 1)]]
+        prefetch_bytes(coming, ids.itemsize * features)
         source, target = np.uint64(offsets[order[row]]), starts[row]
         for step in range(np.uint64(offsets[order[row] + 1]) - source):
             fetched[target + step] = ids[source + step]

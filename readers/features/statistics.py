@@ -109,6 +109,7 @@ class DataStatistics:
         positive_from: float | None,
         binary: bool,
         table_rows: int | None,
+        growing: bool,
     ) -> Encoding:
         """Choose the encoding, and move inferred columns that are of no use to `roles.ignored`.
 
@@ -117,6 +118,7 @@ class DataStatistics:
             positive_from: As in `open_data`.
             binary: As in `open_data`.
             table_rows: As in `open_data`.
+            growing: As in `open_data`.
 
         Raises:
             DataError: A label is not binary or has one class, or no input column is left.
@@ -141,7 +143,7 @@ class DataStatistics:
             feature = re.sub(r"[./\\\0]", "_", match_key(name))
             while any(feature == column.feature for column in sparse):
                 feature += "_"
-            rows = table_rows or _table_size(ids.distinct())
+            rows = table_rows or (None if growing else _table_size(ids.distinct()))
             sparse.append(Sparse(name, feature, rows, ids.differ_in_zeros()))
         if not (dense or sparse):
             left_out = ", ".join(f"{name} ({why})" for name, why in self.roles.ignored.items())

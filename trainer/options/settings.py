@@ -17,6 +17,7 @@ else:
 
 Convert = Callable[[Any], Any]
 PIPELINES = ("base", "sparse-dist", "prefetch", "semi-sync")
+TABLE_OPTIMIZERS = ("rowwise_adagrad", "adagrad", "adam", "sgd")
 
 
 def _number(kind: type, low: float, below: float = math.inf, is_open: bool = False) -> Convert:
@@ -69,6 +70,24 @@ def _head(value: Any) -> Any:
     return value if isinstance(value, dict) else _text(value)
 
 
+def _mark(value: Any) -> str:
+    if not (isinstance(value, str) and value):
+        raise ValueError("must be a mark, such as , or tab")
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
+
+
+def _factor(value: Any) -> float:
+    if (number := _number(float, 0, is_open=True)(value)) > 1:
+        raise ValueError("must be above 0 and at most 1")
+    return float(number)
+
+
+def _model(value: Any) -> str:
+    if _text(value) not in ("dcn", "dlrm") and not all(_text(value).rpartition(":")):
+        raise ValueError("must be dcn, dlrm or module:factory")
+    return str(value)
+
+
 def _freeze(value: Any) -> dict[str, int]:
     if not isinstance(value, dict):
         parts = [item.rpartition("=") for item in _list_of(_text, None)(value)]
@@ -99,52 +118,88 @@ def _option(
 
 
 _COUNT, _NAMES, _PATHS = _number(int, 1), _list_of(_text), _list_of(_text, None)
-_RATE = _number(float, 0, 1e31, is_open=True)
+_RATE, _AMOUNT = _number(float, 0, 1e31, is_open=True), _number(float, 0, 1e31)
 
 
 @dataclass
 class Settings:
     """The options of a run. Each field's metadata holds its flag's help and check.
 
-    `may_change` marks an option that may differ when the run is resumed, `is_path` one that names
-    files, and `repeats` one whose flag may be given several times.
+    `may_change` marks an option that may differ when the run is resumed, and `shapes_model` one
+    that may not even differ with `--from`. `is_path` marks one that names files, and `repeats` one
+    whose flag may be given several times. `defaults.py` fills in those that follow from the data.
     """
 
     # fmt: off
     files: list[str] = _option("data", _PATHS, (), "FILE",
-        "CSV, TSV, :: or Parquet files, gzipped or not; globs and folders",
+        "CSV, TSV, Parquet, JSON Lines or libsvm files, compressed or not; globs and folders",
         may_change=True, is_path=True)
     valid: list[str] = _option("data", _PATHS, (), "FILE",
         "validation data; may be repeated", may_change=True, is_path=True, repeats=True)
     holdout: float | None = _option("data", _number(float, 0, 1), None, "SHARE",
-        "validate on this share of the rows (without --valid: 0.2, every fifth)")
+        "validate on this share of the rows (without --valid: 0.2)")
+    split: str = _option("data", _one_of("random", "even"), "random", "HOW",
+        "which rows those are: random, or even, as in every fifth")
+    split_by: str | None = _option("data", _text, None, "COL",
+        "validate on the latest rows, by this column of numbers or ISO dates")
+    test: list[str] = _option("data", _PATHS, (), "FILE",
+        "data to score once, with the best epoch's model; may be repeated",
+        may_change=True, is_path=True, repeats=True)
     label: list[str] | None = _option("data", _NAMES, None, "COL",
-        "a name, or a number from 1; a,b for several tasks")
+        "a name, or a number from 1; a,b for several tasks", shapes_model=True)
     positive_from: float | None = _option("data", _number(float, -math.inf), None, "X",
-        "a label of X or more counts as 1")
+        "a label of X or more counts as 1", shapes_model=True)
     dense: list[str] | None = _option("data", _NAMES, None, "A,B",
-        "columns of numbers")
+        "columns of numbers", shapes_model=True)
     sparse: list[str] | None = _option("data", _NAMES, None, "A,B",
-        "columns of ids; with both flags, other columns are left out")
+        "columns of ids; with both flags, other columns are left out", shapes_model=True)
     ignore: list[str] = _option("data", _NAMES, (), "A,B",
-        "columns to leave out")
+        "columns to leave out", shapes_model=True)
     encoding: str | None = _option("data", _text, None, "NAME",
         "of text that is not Unicode or Windows-1252")
     decimal: str | None = _option("data", _one_of(".", ","), None, "MARK",
         "the decimal mark, where the numbers do not show it")
-    model: str = _option("model", _one_of("dcn", "dlrm"), "dcn", "NAME",
-        "dcn or dlrm")
+    separator: str | None = _option("data", _mark, None, "MARK",
+        "between a text file's cells, where the file does not show it; also tab or space")
+    bag_separator: str | None = _option("data", _mark, None, "MARK",
+        "between the ids within a cell (default: |); also tab or space", shapes_model=True)
+    missing: list[str] | None = _option("data", _list_of(_text), None, "A,B",
+        "the words that mean an empty cell (default: NA, null and the like); '' for none",
+        shapes_model=True)
+    model: str = _option("model", _model, "dcn", "NAME",
+        "dcn, dlrm, or your own as module:factory", shapes_model=True)
     head: Any = _option("model", _head, "binary", "HEAD",
-        "binary, regression, 'mmoe(experts=4)' or one of your own")
+        "binary, regression, 'mmoe(experts=4)' or one of your own", shapes_model=True)
     imports: list[str] = _option("model", _PATHS, (), "MODULE",
         "a module or .py file that registers heads; may be repeated",
         may_change=True, repeats=True, flag="import")
     dim: int = _option("model", _number(int, 1, 65536), 16, "N",
-        "of an embedding")
+        "of an embedding", shapes_model=True)
     top_mlp: list[int] | None = _option("model", _list_of(_number(int, 1, 65536)), None, "N,N",
-        "hidden widths (default: none for dcn, 64,32 for dlrm)")
+        "hidden widths (default: by the model)", shapes_model=True)
+    cross: str = _option("model", _one_of("parallel", "stacked"), "parallel", "WHERE",
+        "dcn's cross layers: parallel to the MLP, or stacked under it", shapes_model=True)
+    cross_layers: int = _option("model", _number(int, 1, 256), 3, "N",
+        "of dcn", shapes_model=True)
+    cross_rank: int | None = _option("model", _number(int, 0, 65536), 64, "N",
+        "of each cross layer's matrix; 0: full", shapes_model=True)
+    dropout: float = _option("model", _number(float, 0, 1), 0.0, "SHARE",
+        "after each layer of the top MLP")
+    batch_norm: bool = _option("model", _switch, False, "",
+        "in each layer of the top MLP", shapes_model=True)
+    linear: bool | None = _option("model", _switch, None, "",
+        "add a weight for each id and number to the output (default: with a built-in head)",
+        shapes_model=True)
     table_rows: int | None = _option("model", _COUNT, None, "N",
-        "of every table (default: by the column's distinct ids)")
+        "hash each column's ids to this many rows (default: each id gets its own)",
+        shapes_model=True)
+    table_init: float | None = _option("model", _AMOUNT, None, "X",
+        "a row's first values lie between -X and X (default: 0.01)", shapes_model=True)
+    table_dtype: str = _option("model", _one_of("float32", "bfloat16"), "float32", "TYPE",
+        "of the rows: float32 or bfloat16", shapes_model=True)
+    start_from: str | None = _option("training", _text, None, "RUN",
+        "go on from this run's weights and optimizer state, with its options",
+        is_path=True, flag="from")
     epochs: int = _option("training", _COUNT, 20, "N",
         "at most", may_change=True)
     patience: int = _option("training", _number(int, 0), 2, "N",
@@ -153,8 +208,20 @@ class Settings:
         "at most, on each rank (default: by the rows)")
     lr: float = _option("training", _RATE, 0.001, "X",
         "of the dense part's AdamW")
-    table_lr: float = _option("training", _RATE, 0.05, "X",
-        "of the tables' row-wise Adagrad")
+    weight_decay: float | None = _option("training", _AMOUNT, None, "X",
+        "of the dense part's AdamW (default: by the steps of an epoch)")
+    table_optimizer: str = _option("training", _one_of(*TABLE_OPTIMIZERS), "rowwise_adagrad",
+        "NAME", "rowwise_adagrad, adagrad, adam or sgd", shapes_model=True)
+    table_lr: float | None = _option("training", _RATE, None, "X",
+        "of the tables (default: 0.05 for Adagrad, 0.001 for Adam, 1 for SGD)")
+    table_decay: float = _option("training", _AMOUNT, 0.0, "X",
+        "the share of a row that is added to its gradient")
+    linear_lr: float = _option("training", _RATE, 0.1, "X",
+        "of the Adagrad of the linear term's ids")
+    plateau: float = _option("training", _factor, 0.2, "X",
+        "multiply the rates by X after each epoch that validates no better; 1: never")
+    bfloat16: bool = _option("training", _switch, False, "",
+        "run the dense part under bfloat16 autocast")
     accumulate: int = _option("training", _COUNT, 1, "N",
         "batches a step")
     clip_norm: float | None = _option("training", _RATE, None, "X",
@@ -251,5 +318,11 @@ def read_toml(path: Path) -> dict[str, Any]:
 def _from_folder(folder: Path, name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_from_folder(folder, name, item) for item in value]
-    is_path = OPTIONS[name].get("is_path") or (name == "imports" and value.endswith(".py"))
-    return str(folder / Path(value).expanduser()) if is_path and value != "-" else value
+    is_path = names_a_file(name, value) and value != "-"
+    return str(folder / Path(value).expanduser()) if is_path else value
+
+
+def names_a_file(name: str, value: Any) -> bool:
+    """Return whether an option's value, or an item of it, starts with a path."""
+    module = value if name == "imports" else value.rpartition(":")[0] if name == "model" else ""
+    return bool(OPTIONS[name].get("is_path") or module.endswith(".py"))

@@ -17,7 +17,21 @@ _FIELD_BY_KEY = {
     "cache_mb": "cache_mb", "table_dir": "table_dir", "device": "device", "threads": "threads",
     "timeout": "timeout", "out": "out", "resume": "resume", "overwrite": "overwrite",
     "checkpoint_every": "checkpoint_every", "json": "json", "tensorboard": "tensorboard",
+    "split": "split", "split_by": "split_by", "test": "test", "cross": "cross",
+    "cross_layers": "cross_layers", "cross_rank": "cross_rank", "dropout": "dropout",
+    "batch_norm": "batch_norm", "linear": "linear", "table_init": "table_init",
+    "table_dtype": "table_dtype", "from": "start_from", "weight_decay": "weight_decay",
+    "table_optimizer": "table_optimizer", "table_decay": "table_decay", "linear_lr": "linear_lr",
+    "plateau": "plateau", "bfloat16": "bfloat16", "separator": "separator",
+    "bag_separator": "bag_separator", "missing": "missing",
 }  # fmt: skip
+_BEFORE_3 = {
+    "split": "even", "cross": "stacked", "cross_layers": 3, "cross_rank": 64, "dropout": 0.0,
+    "batch_norm": False, "linear": False, "table_optimizer": "rowwise_adagrad", "table_decay": 0.0,
+    "plateau": 1.0,
+}  # fmt: skip
+"""How every run was trained before version 3 of `run.json` had options for it."""
+_TOP_MLP_BEFORE_3 = {"dcn": [], "dlrm": [64, 32]}
 
 
 def to_dict(settings: Settings) -> dict[str, Any]:
@@ -26,4 +40,8 @@ def to_dict(settings: Settings) -> dict[str, Any]:
 
 def from_dict(stored: dict[str, Any]) -> Settings:
     """An option that is not stored gets its default. An unknown key is a KeyError."""
+    if "cross" not in stored:
+        stored = {**_BEFORE_3, **stored}
+        if stored["top_mlp"] is None:
+            stored["top_mlp"] = _TOP_MLP_BEFORE_3[stored["model"]]
     return Settings(**{_FIELD_BY_KEY[key]: value for key, value in stored.items()})

@@ -6,7 +6,9 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,7 +23,6 @@ from . import table_folders
 
 _DISK_CACHE_MB = 64
 _DAMPING, _EPOCHS_TO_FADE, _FEWEST_STEPS = 0.1, 4, 50
-_TOP_MLP = {"dcn": (), "dlrm": (64, 32)}
 _PIPELINES: dict[str, Any] = {
     "base": pipelines.TrainPipelineBase,
     "sparse-dist": pipelines.TrainPipelineSparseDist,
@@ -32,25 +33,30 @@ _PIPELINES: dict[str, Any] = {
 
 def import_modules(names: Sequence[str]) -> None:
     """Import the modules and `.py` files of `--import`, which may register heads."""
-    if names and os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
     for name in names:
-        try:
-            _import_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
-        except Exception as error:
-            raise UserError(f"--import {name}: {type(error).__name__}: {error}") from error
+        _import(name, "--import")
 
 
-def _import_file(path: Path) -> None:
+def _import(name: str, flag: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return _import_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
+    except Exception as error:
+        raise UserError(f"{flag} {name}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: Path) -> ModuleType:
     loaded = getattr(sys.modules.get(path.stem), "__file__", None)
     if loaded and Path(loaded).resolve() == path.resolve():
-        return
+        return sys.modules[path.stem]
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
     sys.path.insert(0, str(path.resolve().parent))
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     sys.modules.setdefault(path.stem, module)
+    return module
 
 
 def build_head(settings: Settings, width: int, tasks: Sequence[str]) -> models.Head:
@@ -90,32 +96,72 @@ def network(settings: Settings, encoding: Encoding, ranks: int = 1) -> Iterator[
             folder = scope.enter_context(table_folders.temporary(parent))
         tables = encoding.tables(
             settings.dim,
-            placement=settings.placement,
+            placement="host" if keeps_tables_on_host(settings, encoding) else settings.placement,
+            dtype=getattr(torch, settings.table_dtype),
+            init=settings.table_init,
             cache_bytes=max(1, int(cache_mb * 2**20)) if cache_mb else None,
             path=folder,
         )
         torch.manual_seed(settings.seed)
         embeddings = models.EmbeddingTables(tables, _table_optimizer(settings, ranks))
         scope.callback(embeddings.close)
-        model = {"dcn": models.DCNv2, "dlrm": models.DLRM}[settings.model](
+        model = _factory(settings, ranks)(
             embeddings,
             dense_features=encoding.dense_features,
-            bottom_mlp=(64,),
-            top_mlp=_TOP_MLP[settings.model] if settings.top_mlp is None else settings.top_mlp,
             head=lambda width: build_head(settings, width, tasks),
         )
+        if not isinstance(getattr(model, "head", None), models.Head):
+            raise UserError(
+                f"--model {settings.model} must return a module whose attribute `head` is what "
+                "head(width) has returned. docs/train.md has an example."
+            )
+        for module in model.modules():
+            if isinstance(module, models.EmbeddingTables) and module is not embeddings:
+                scope.callback(module.close)
         _check_tasks(model.head.tasks, encoding)
         yield model
 
 
-def _table_optimizer(settings: Settings, ranks: int) -> models.TableOptimizer:
-    """Return row-wise Adagrad with an `eps` of a few rows' gradient.
+def keeps_tables_on_host(settings: Settings, encoding: Encoding) -> bool:
+    """Growing tables cannot follow the model to a GPU."""
+    return settings.placement == "device" and any(c.rows is None for c in encoding.sparse)
+
+
+def _factory(settings: Settings, ranks: int) -> Any:
+    """Return what builds the network of `--model` from its tables, dense features and head."""
+    module, _, name = settings.model.rpartition(":")
+    if module:
+        if not callable(factory := getattr(_import(module, "--model"), name, None)):
+            raise UserError(f"--model: {module} has no function or class {name}.")
+        return factory
+    linear = models.TableOptimizer("adagrad", settings.linear_lr, eps=_damping(settings, ranks))
+    options: dict[str, Any] = {
+        "bottom_mlp": (64,),
+        "top_mlp": settings.top_mlp,
+        "dropout": settings.dropout,
+        "batch_norm": settings.batch_norm,
+        "linear": linear if settings.linear else False,
+    }
+    if name == "dlrm":
+        return partial(models.DLRM, **options)
+    options.update(cross_layers=settings.cross_layers, cross_rank=settings.cross_rank or None)
+    return partial(models.DCNv2, **options, parallel=settings.cross == "parallel")
+
+
+def _damping(settings: Settings, ranks: int) -> float:
+    """Return an `eps` for Adagrad of a few rows' gradient.
 
     That keeps rare ids near zero. With a tiny `eps`, the first step would be as large for an id
     seen once as for a common one.
     """
-    rows = (settings.batch_size or 1) * ranks * settings.accumulate
-    return models.TableOptimizer("rowwise_adagrad", settings.table_lr, eps=_DAMPING / rows)
+    return _DAMPING / ((settings.batch_size or 1) * ranks * settings.accumulate)
+
+
+def _table_optimizer(settings: Settings, ranks: int) -> models.TableOptimizer:
+    name, rate, decay = settings.table_optimizer, settings.table_lr, settings.table_decay
+    assert rate is not None
+    eps = _damping(settings, ranks) if "adagrad" in name else 1e-8
+    return models.TableOptimizer(name, rate, eps=eps, weight_decay=decay)
 
 
 def _check_tasks(tasks: Sequence[str], encoding: Encoding) -> None:
@@ -151,19 +197,30 @@ def wrap_policy(text: str, model: nn.Module) -> Any:
     return models.wrap_by_class(*(classes[name] for name in argument.split(",")))
 
 
-def pipeline(
-    model: nn.Module, settings: Settings, device: torch.device, loader: Any
-) -> pipelines.TrainPipeline[Any, Any]:
-    """Build the optimizer and the pipeline of `--pipeline`."""
-    if settings.compile:
-        models.compile_dense(model)
-    steps = max(_FEWEST_STEPS, len(loader) / settings.accumulate)
-    # Scale the decay to the data, so that a weight with no gradient fades over a few epochs.
-    decay = 1 / (settings.lr * _EPOCHS_TO_FADE * steps)
+def optimizer(
+    model: nn.Module, settings: Settings, device: torch.device, batches: int
+) -> torch.optim.Optimizer:
+    """Build the optimizer for epochs of that many batches."""
+    if (decay := settings.weight_decay) is None:
+        # Scale the decay to the data, so that a weight with no gradient fades over a few epochs.
+        steps = max(_FEWEST_STEPS, batches / settings.accumulate)
+        decay = 1 / (settings.lr * _EPOCHS_TO_FADE * steps)
     # Only a fused optimizer lets the GPU skip a step by itself.
-    optimizer = models.make_optimizer(
+    return models.make_optimizer(
         model, torch.optim.AdamW, lr=settings.lr, weight_decay=decay, fused=is_gpu(device) or None
     )
+
+
+def pipeline(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    settings: Settings,
+    device: torch.device,
+    loader: Any,
+) -> pipelines.TrainPipeline[Any, Any]:
+    """Build the pipeline of `--pipeline`."""
+    if settings.compile:
+        models.compile_dense(model)
     options = {"start_batch": settings.start_batch} if settings.pipeline == "semi-sync" else {}
     try:
         made: pipelines.TrainPipeline[Any, Any] = _PIPELINES[settings.pipeline](
@@ -175,6 +232,7 @@ def pipeline(
             accumulate=settings.accumulate,
             micro_batches=settings.micro_batches,
             loss_reduction="mean" if settings.micro_batches > 1 else None,  # as every head's is
+            autocast=torch.bfloat16 if settings.bfloat16 else None,
             clip_norm=settings.clip_norm,
             non_finite=settings.non_finite,
             freeze=settings.freeze,

@@ -38,8 +38,22 @@ class History:
         )
 
     def is_last_epoch_best(self) -> bool:
-        now, best = self.epochs[-1]["valid"], self.epochs[self.best - 1]["valid"]
-        if not (self.best and now and best):
-            return True
-        has_auc = now.get("auc") is not None and best.get("auc") is not None
-        return bool(now["auc"] > best["auc"] if has_auc else now["loss"] < best["loss"])
+        return not self.best or _is_better(self.epochs[-1], self.epochs[self.best - 1])
+
+    def plateaus(self) -> int:
+        """Count the epochs that were no better than an earlier one."""
+        count, best = 0, None
+        for epoch in self.epochs:
+            if best is None or _is_better(epoch, best):
+                best = epoch
+            else:
+                count += 1
+        return count
+
+
+def _is_better(epoch: dict[str, Any], other: dict[str, Any]) -> bool:
+    now, best = epoch["valid"], other["valid"]
+    if not (now and best):
+        return True
+    has_auc = now.get("auc") is not None and best.get("auc") is not None
+    return bool(now["auc"] > best["auc"] if has_auc else now["loss"] < best["loss"])

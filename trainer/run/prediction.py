@@ -17,8 +17,7 @@ from ...readers import Batches, open_data
 from ..checkpoint import load_checkpoint
 from ..errors import UserError
 from ..files.writing import output
-from . import assembly, run_folder
-from .run_folder import BEST, LAST
+from . import assembly, reading, run_folder
 
 _BATCH_SIZE = 2048
 _NUMBER = re.compile(r"-\d+(\.\d+)?([eE][-+]?\d+)?")
@@ -34,17 +33,18 @@ def predict(
     given: dict[str, Any],
 ) -> int:
     """Write the scores as CSV, and return how many rows they are. `given` replaces run options."""
-    folder, checkpoint = _find(checkpoint)
+    folder, checkpoint = run_folder.find(checkpoint)
     run = run_folder.read(folder)
     if out is not None:
         run_folder.check_outside("--out", out, folder)
     # These options described the training's files and machine, so they do not carry over.
-    own: dict[str, Any] = {**dict.fromkeys(("table_dir", "encoding", "decimal")), **given}
+    own: dict[str, Any] = {
+        **dict.fromkeys(("table_dir", "encoding", "decimal", "separator")),
+        **given,
+    }
     settings, encoding = replace(run.settings, **own), run.encoding
     assembly.import_modules(settings.imports)
-    data = open_data(
-        files, like=encoding, labelled=False, encoding=settings.encoding, decimal=settings.decimal
-    )
+    data = open_data(files, like=encoding, labelled=False, **reading.text_options(settings))
     if out is not None and out.exists() and any(map(out.samefile, data.paths)):
         raise UserError(f"--out: {out} is one of the input files. Name another.")
     print(data, file=sys.stderr)
@@ -59,7 +59,10 @@ def predict(
         load_checkpoint(checkpoint, model)
         pipeline = EvalPipelineSparseDist[Any, Any](model.to(device).eval(), None, device)
         with pipeline, output(out) as file:
-            writer, batches = csv.writer(file, lineterminator="\n"), iter(Batches(data, size))
+            writer, batches = (
+                csv.writer(file, lineterminator="\n"),
+                iter(Batches(data, size, cache_bytes=0)),
+            )
             writer.writerow(map(as_text, [*keep, *scores]))
             with contextlib.suppress(StopIteration):
                 while True:
@@ -78,13 +81,3 @@ def as_text(cell: str) -> str:
         ("\t", "\r")
     )
     return f"'{cell}" if is_formula and not _NUMBER.fullmatch(cell) else cell
-
-
-def _find(path: Path) -> tuple[Path, Path]:
-    """Return the run's folder and the checkpoint, from either."""
-    if run_folder.has_checkpoint(path) and run_folder.has_run(path.resolve().parent):
-        return path.resolve().parent, path
-    for name in (BEST, LAST):
-        if run_folder.has_checkpoint(path / name) or not run_folder.has_run(path):
-            return path, path / name
-    raise UserError(f"The run in {path} has no checkpoint yet. Let it finish an epoch.")

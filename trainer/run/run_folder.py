@@ -1,4 +1,4 @@
-"""The folder of `--out`: `run.json`, and the checkpoints `best` and `last`."""
+"""The folder of `--out`: `run.json`, the vocabulary, and the checkpoints `best` and `last`."""
 
 import contextlib
 import json
@@ -17,14 +17,16 @@ from ..errors import CheckpointError, UserError
 from ..files.locks import LOCK, LockTaken, locked
 from ..files.writing import replacing
 from ..options import stored_settings
-from ..options.settings import OPTIONS, Settings, flag
-from . import table_folders
+from ..options.settings import OPTIONS, Settings, flag, names_a_file
+from . import table_folders, vocabulary
 from .history import History
 
-FORMAT_VERSION = 2
-"""Version 1 has no checksums and no timeout."""
+FORMAT_VERSION = 3
+"""Version 1 has no checksums. Versions 1 and 2 lack the options in `stored_settings._BEFORE_3`."""
 BEST, LAST, _DESCRIPTION = "best", "last", "run.json"
 _OF_ONE_CALL = ("out", "resume", "overwrite", "json", "threads", "device")
+_RESUME_WITH_OWN_FILES = "Resume it with its own files, or start a new run."
+_OF_ONE_RUN = ("files", "split", "valid", "test", "start_from", "freeze", "tensorboard")
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,23 @@ def has_checkpoint(folder: Path) -> bool:
     return (folder / "checkpoint.json").exists()
 
 
+def find(path: Path, may_be_empty: bool = False) -> tuple[Path, Path]:
+    """Return the run's folder and the checkpoint, from either. A run's folder means its best."""
+    if has_checkpoint(path) and has_run(path.resolve().parent):
+        return path.resolve().parent, path
+    for name in (BEST, LAST):
+        if has_checkpoint(path / name) or not has_run(path):
+            return path, path / name
+    if may_be_empty:
+        return path, path / BEST
+    raise UserError(f"The run in {path} has no checkpoint yet. Let it finish an epoch.")
+
+
 def check_outside(flag: str, target: str | Path, folder: Path) -> None:
     """Refuse an output file that would overwrite a part of the run in `folder`."""
     path, folder = Path(target).resolve(), folder.resolve()
     is_in_checkpoint = {folder / BEST, folder / LAST} & {path, *path.parents}
-    if is_in_checkpoint or path in (folder / _DESCRIPTION, folder / LOCK):
+    if is_in_checkpoint or path in (folder / _DESCRIPTION, folder / LOCK, folder / vocabulary.NAME):
         raise UserError(f"{flag}: {target} belongs to the run. Name another file.")
 
 
@@ -87,6 +101,7 @@ def describe(folder: Path, run: Run) -> None:
     """Write `run.json`. A run that is not resumed first removes the old checkpoints."""
     for name in () if run.settings.resume else (BEST, LAST):
         discard(folder / name)
+        (folder / vocabulary.NAME).unlink(missing_ok=True)
     paths = {name: _absolute(name, getattr(run.settings, name)) for name in OPTIONS}
     options = stored_settings.to_dict(replace(run.settings, **paths))
     document = {
@@ -105,8 +120,7 @@ def describe(folder: Path, run: Run) -> None:
 def _absolute(name: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_absolute(name, item) for item in value]
-    is_path = OPTIONS[name].get("is_path") or (name == "imports" and value.endswith(".py"))
-    return os.path.abspath(value) if is_path and value else value
+    return os.path.abspath(value) if value and names_a_file(name, value) else value
 
 
 def read(folder: Path) -> Run:
@@ -114,7 +128,7 @@ def read(folder: Path) -> Run:
     path = folder / _DESCRIPTION
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
-        if stored["format_version"] not in (1, FORMAT_VERSION):
+        if stored["format_version"] not in (1, 2, FORMAT_VERSION):
             raise UserError(
                 f"{path} has format version {stored['format_version']}, and this Embedline reads "
                 f"up to {FORMAT_VERSION}. Upgrade Embedline."
@@ -158,22 +172,47 @@ def resumed(folder: Path, given: dict[str, Any]) -> Settings:
     return replace(stored, **given)
 
 
-def checked_encoding(folder: Path, data: Data, valid: Data | None) -> Encoding:
-    """Return the run's encoding, if these are the data that it was trained and validated on."""
-    run, fix = read(folder), "Resume it with its own files, or start a new run."
-    is_same = run.data_checksum in (None, data.checksum) and _is_close(run.encoding, data.encoding)
-    if run.rows != data.rows or not is_same:
-        other = f"{data.rows:,}" if run.rows != data.rows else "other values, or another order"
-        raise UserError(
-            f"The run in {folder} was trained on other data ({run.rows:,} rows; these files have "
-            f"{other}). {fix}"
-        )
+def continued(earlier: Path, given: dict[str, Any]) -> Settings:
+    """Return the options of a run that starts from another: that one's, with those of `given`."""
+    folder, _ = find(earlier)
+    if given.get("out") and Path(given["out"]).resolve() == folder.resolve():
+        raise UserError(f"--from leaves {folder} as it is. Name another folder as --out.")
+    stored = read(folder).settings
+    for name, value in given.items():
+        if OPTIONS[name].get("shapes_model") and value != (was := getattr(stored, name)):
+            before = "without it" if was in (None, []) else f"with {was!r}"
+            raise UserError(
+                f"{flag(name)} cannot change with --from, and {folder} was trained {before}. "
+                "Leave it out, or start a new run."
+            )
+    dropped = [*_OF_ONE_RUN, *["ranks"] * under_torchrun()]
+    dropped += ["holdout", "split_by"] * ("valid" in given)
+    return replace(stored, **{**{name: getattr(Settings(), name) for name in dropped}, **given})
+
+
+def _other_data(folder: Path, run: Run, data: Data) -> UserError:
+    other = f"{data.rows:,}" if run.rows != data.rows else "other values, or another order"
+    return UserError(
+        f"The run in {folder} was trained on other data ({run.rows:,} rows; these files have "
+        f"{other}). {_RESUME_WITH_OWN_FILES}"
+    )
+
+
+def check_same_statistics(folder: Path, data: Data) -> None:
+    """Raise unless the data give the run's encoding. A run of format 1 has no checksum."""
+    if not _is_close((run := read(folder)).encoding, data.encoding):
+        raise _other_data(folder, run, data)
+
+
+def check_same_data(folder: Path, data: Data, valid: Data | None) -> None:
+    """Raise unless these are the data that the run was trained and validated on."""
+    if (run := read(folder)).rows != data.rows or run.data_checksum not in (None, data.checksum):
+        raise _other_data(folder, run, data)
     if valid is not None and run.valid_checksum not in (None, valid.checksum):
         raise UserError(
             f"The run in {folder} was validated on other data, so its epochs could not be compared "
-            f"with new ones. {fix}"
+            f"with new ones. {_RESUME_WITH_OWN_FILES}"
         )
-    return run.encoding
 
 
 def _is_close(stored: Encoding, found: Encoding) -> bool:
