@@ -51,7 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
                 metavar="DIR",
                 help=text + ", or with that in DIR",
             )
-        elif name in ("linear", "batch_norm"):
+        elif name in ("linear", "fm", "batch_norm"):
             add(flag(name), action=argparse.BooleanOptionalAction, help=text)
         elif isinstance(default, bool):
             add(flag(name), action="store_const", const=True, help=text)

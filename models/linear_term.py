@@ -1,5 +1,14 @@
-"""A logistic regression beside a network: the wide part of Wide & Deep (Cheng et al., 2016)."""
+"""A logistic regression beside a network: the wide part of Wide & Deep (Cheng et al., 2016).
 
+Note [Counting through the optimizer]
+    Rare ids differ from common ones as a group: rare films are rated lower. An id's own weight
+    cannot learn that, since it has few rows. So each id also has a count, and each feature has
+    one weight for it. The count is a column of the id's row, which gets a constant gradient for
+    each occurrence. SC-Adagrad's steps then fall as 1/n, so the column grows as log(1 + n). That
+    way it is sharded, saved and exported like any other.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,31 +20,44 @@ from .embeddings.config import Table
 from .embeddings.module import EmbeddingTables
 from .embeddings.optimizers import TableOptimizer
 
+_USUAL_LOG_COUNT = 2
+"""It is subtracted, so that a count's weight does not move the bias."""
+
 
 class LinearTerm(nn.Module):
-    """A weight for each task and each id or dense feature. All start at zero.
+    """A weight for each task and each id, count of an id, or dense feature. All start at zero.
+
+    The ids' weights learn by Newton's steps, for a loss that is a mean. After e epochs they are
+    near those of a ridge regression whose penalty is the number of features over e.
 
     Args:
-        tables: The network's tables. Each gets a twin here, with one column for each task.
-        optimizer: That of the twins.
+        tables: The network's tables. Each gets a twin here.
         dense_features: The number of dense features.
         tasks: The number of tasks.
+        rows: The rows of an optimizer step, on all ranks together.
     """
 
-    def __init__(
-        self, tables: Sequence[Table], optimizer: TableOptimizer, dense_features: int, tasks: int
-    ) -> None:
+    def __init__(self, tables: Sequence[Table], dense_features: int, tasks: int, rows: int) -> None:
         super().__init__()
+        if rows < 1:
+            raise ValueError(f"step_rows must be 1 or more, not {rows}.")
         twins = [
-            replace(table, name=f"{table.name} (linear)", dim=tasks, init=0, dtype=torch.float32)
-            for table in tables
+            replace(t, name=f"{t.name} (linear)", dim=tasks + 1, init=0, dtype=torch.float32)
+            for t in tables
         ]
+        self.features = [feature for table in tables for feature in table.features]
+        penalty = len(self.features)
+        self._count_unit = math.sqrt(penalty)
+        optimizer = TableOptimizer("sc_adagrad", 1 / rows, eps=penalty / rows**2)
         self.tables = EmbeddingTables(twins, optimizer)
-        self.dense = nn.Linear(dense_features, tasks, bias=False)
+        self.dense = nn.Linear(dense_features + len(self.features), tasks, bias=False)
         nn.init.zeros_(self.dense.weight)
 
-    def forward(self, batch: Batch) -> torch.Tensor:
-        """Return the sums, shaped (rows, tasks)."""
-        weights = self.tables(batch.sparse_features).values()
-        of_ids: torch.Tensor = weights.unflatten(1, (-1, self.dense.out_features)).sum(1)
-        return of_ids + self.dense(batch.dense_features)  # type: ignore[no-any-return]
+    def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the sums, shaped (rows, tasks), and a zero that the loss must get added."""
+        by_feature = self.tables(batch.sparse_features).to_dict()
+        rows = torch.stack([by_feature[name] for name in self.features], dim=1)
+        log_counts = rows[:, :, -1] * self._count_unit
+        counts = log_counts.detach()
+        inputs = torch.cat([batch.dense_features, counts - _USUAL_LOG_COUNT], dim=1)
+        return rows[:, :, :-1].sum(1) + self.dense(inputs), (counts - log_counts).sum(1).mean()

@@ -11,7 +11,6 @@ from .batch import Batch
 from .dense.layers import MLP, CrossNetwork, DotInteraction, interact_in_place
 from .embeddings.config import Table, check_names
 from .embeddings.module import EmbeddingTables
-from .embeddings.optimizers import TableOptimizer
 from .heads import Head, build_head
 from .heads.registry import HeadSpec
 from .linear_term import LinearTerm
@@ -54,10 +53,16 @@ def _widths(tables: Sequence[Table]) -> list[int]:
     return [table.dim for table in tables for _ in table.features]
 
 
+def _sum_of_dot_products(joined: torch.Tensor, features: int) -> torch.Tensor:
+    """Return a factorization machine's term (Rendle, 2010), without the first, dense vector."""
+    vectors = joined.unflatten(1, (features + 1, -1))[:, 1:].float()
+    return (vectors.sum(1).square() - vectors.square().sum(1)).sum(1, keepdim=True) / 2
+
+
 class _ClickModel(nn.Module):
     """Bottom MLP and embeddings, an interaction, a top MLP above or beside it, and a head."""
 
-    is_parallel = False  # on the class, since older pickles lack it
+    is_parallel = has_fm = False  # on the class, since older pickles lack them
 
     def __init__(
         self,
@@ -70,7 +75,8 @@ class _ClickModel(nn.Module):
         *,
         dropout: float,
         batch_norm: bool,
-        linear: bool | TableOptimizer,
+        linear: bool,
+        step_rows: int,
         parallel: bool = False,
     ) -> None:
         super().__init__()
@@ -82,8 +88,7 @@ class _ClickModel(nn.Module):
         self.top = MLP.of(top_widths, dropout, batch_norm)
         self.head = build_head(head, top_widths[-1] + interaction.width * self.is_parallel)
         if linear:
-            optimizer = TableOptimizer() if linear is True else linear
-            self.linear = LinearTerm(tables, optimizer, bottom_widths[0], len(self.head.tasks))
+            self.linear = LinearTerm(tables, bottom_widths[0], len(self.head.tasks), step_rows)
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, Output]:
         """Compute a batch's loss.
@@ -94,11 +99,14 @@ class _ClickModel(nn.Module):
         Returns:
             The loss for backward, and the detached `Output`, as a pipeline expects them.
         """
-        logits = self._logits(batch)
+        logits, counting = self._logits(batch)
         loss = self._loss(logits, batch.labels)
+        if counting is not None:  # see Note [Counting through the optimizer]
+            loss = loss + counting
         return loss, Output(loss.detach(), logits.detach(), batch.labels)
 
-    def _logits(self, batch: Batch) -> torch.Tensor:
+    def _logits(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return the logits, and the term with which the linear term counts ids."""
         # Called first, so that the exchange of embeddings runs beside the bottom MLP.
         pooled = self.embeddings(batch.sparse_features)
         dense = self.bottom(batch.dense_features)
@@ -115,10 +123,13 @@ class _ClickModel(nn.Module):
             torch.cat([crossed, self.top(joined)], 1) if self.is_parallel else self.top(crossed)
         )
         logits: torch.Tensor = self.head(hidden)
+        unit = self.head._unit() if isinstance(self.head, Head) else 1.0
+        if self.has_fm:
+            logits = logits + unit * _sum_of_dot_products(joined, len(self.features))
         if hasattr(self, "linear"):
-            unit = self.head._unit() if isinstance(self.head, Head) else 1.0
-            logits = logits + unit * self.linear(batch)
-        return logits.squeeze(1)
+            sums, counting = self.linear(batch)
+            return (logits + unit * sums).squeeze(1), counting
+        return logits.squeeze(1), None
 
     def _loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if isinstance(self.head, Head):
@@ -138,8 +149,9 @@ class DLRM(_ClickModel):
         head: The head, in any form that `build_head` takes.
         dropout: The share of the top MLP's values that training drops, after each layer.
         batch_norm: Whether each layer of the top MLP has batch norm.
-        linear: Whether to add a weight for each id and dense feature to the head's output. A
-            `TableOptimizer` also says how the ids' weights learn.
+        linear: Whether to add a weight for each id and dense feature to the head's output.
+        step_rows: The rows of an optimizer step on all ranks together, by which the linear term
+            sizes its own steps.
 
     Raises:
         ValueError: If the tables differ in `dim` or are not pooled, a width is below 1, or the head
@@ -160,7 +172,8 @@ class DLRM(_ClickModel):
         head: HeadSpec = "binary",
         dropout: float = 0,
         batch_norm: bool = False,
-        linear: bool | TableOptimizer = False,
+        linear: bool = False,
+        step_rows: int = 1024,
     ) -> None:
         module, tables = _resolve(embeddings)
         widths = _widths(tables)
@@ -173,7 +186,7 @@ class DLRM(_ClickModel):
         interaction = DotInteraction(len(widths) + 1, widths[0])
         super().__init__(
             module, tables, bottom, interaction, top_mlp, head,
-            dropout=dropout, batch_norm=batch_norm, linear=linear,
+            dropout=dropout, batch_norm=batch_norm, linear=linear, step_rows=step_rows,
         )  # fmt: skip
 
 
@@ -188,11 +201,14 @@ class DCNv2(_ClickModel):
         cross_layers: The number of cross layers.
         cross_rank: The rank of each cross layer's matrix, or None for a full one.
         parallel: Whether the top MLP gets the cross network's input, and the head both outputs.
+        fm: Whether to add the dot products of all pairs of embeddings to the head's output, as a
+            factorization machine does. It needs one `dim` for all tables.
         head: The head, in any form that `build_head` takes.
         dropout: The share of the top MLP's values that training drops, after each layer.
         batch_norm: Whether each layer of the top MLP has batch norm.
-        linear: Whether to add a weight for each id and dense feature to the head's output. A
-            `TableOptimizer` also says how the ids' weights learn.
+        linear: Whether to add a weight for each id and dense feature to the head's output.
+        step_rows: The rows of an optimizer step on all ranks together, by which the linear term
+            sizes its own steps.
 
     Raises:
         ValueError: If a table is not pooled, a size is below 1, or the head is unknown.
@@ -209,18 +225,24 @@ class DCNv2(_ClickModel):
         cross_layers: int = 3,
         cross_rank: int | None = 64,
         parallel: bool = False,
+        fm: bool = False,
         head: HeadSpec = "binary",
         dropout: float = 0,
         batch_norm: bool = False,
-        linear: bool | TableOptimizer = False,
+        linear: bool = False,
+        step_rows: int = 1024,
     ) -> None:
         module, tables = _resolve(embeddings)
         widths = _widths(tables)
         if cross_layers < 1 or (cross_rank is not None and cross_rank < 1):
             raise ValueError("cross_layers and cross_rank must be 1 or more.")
+        if fm and len(set(widths)) > 1:
+            raise ValueError(f"fm needs one dim for all tables, not {sorted(set(widths))}.")
         bottom = [dense_features, *bottom_mlp, max(widths)]
         interaction = CrossNetwork(max(widths) + sum(widths), cross_layers, cross_rank)
         super().__init__(
             module, tables, bottom, interaction, top_mlp, head,
-            dropout=dropout, batch_norm=batch_norm, linear=linear, parallel=parallel,
+            dropout=dropout, batch_norm=batch_norm, linear=linear, step_rows=step_rows,
+            parallel=parallel,
         )  # fmt: skip
+        self.has_fm = fm

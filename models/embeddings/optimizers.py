@@ -20,7 +20,8 @@ class TableOptimizer:
     A step touches only the rows of its batch. That holds for weight decay and Adam's moments too.
 
     Attributes:
-        name: "sgd", "adagrad", "rowwise_adagrad" or "adam".
+        name: "sgd", "adagrad", "rowwise_adagrad", "adam" or "sc_adagrad". The last is Adagrad with
+            no square root (Mukkamala and Hein, 2017), which suits a linear model.
         lr: The learning rate. After `make_optimizer`, a scheduler can change it.
         eps: What Adagrad and Adam add to their denominator.
         weight_decay: The share of a row that is added to its gradient.
@@ -97,6 +98,11 @@ def _adagrad(optimizer: TableOptimizer, grad: torch.Tensor, state: torch.Tensor)
     return grad / (state.sqrt() + optimizer.eps)
 
 
+def _sc_adagrad(optimizer: TableOptimizer, grad: torch.Tensor, state: torch.Tensor) -> torch.Tensor:
+    state += grad.square()
+    return grad / (state + optimizer.eps)
+
+
 def _rowwise_adagrad(
     optimizer: TableOptimizer, grad: torch.Tensor, state: torch.Tensor
 ) -> torch.Tensor:
@@ -121,5 +127,6 @@ UPDATE_RULES = {
     "adagrad": UpdateRule(lambda dim: dim, _adagrad),
     "rowwise_adagrad": UpdateRule(lambda dim: 1, _rowwise_adagrad),
     "adam": UpdateRule(lambda dim: 2 * dim, _adam, _bias_corrected_rate),
+    "sc_adagrad": UpdateRule(lambda dim: dim, _sc_adagrad),
 }
 """The optimizers by name. Table files and checkpoints hold these names."""

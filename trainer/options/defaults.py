@@ -7,22 +7,38 @@ from typing import Any
 from .settings import Settings
 
 _STEPS_AN_EPOCH = 128
-_TOP_MLP = {"dcn": [], "dlrm": [64, 32]}
-_TABLE_RATES = {"rowwise_adagrad": 0.05, "adagrad": 0.05, "adam": 0.001, "sgd": 1.0}
+_TABLE_RATES = {"rowwise_adagrad": 0.1, "adagrad": 0.1, "adam": 0.001, "sgd": 1.0}
+_DECAY_ROWS, _DAMPING_A_FEATURE = 0.1, 0.5
+"""In gradients of one row. The more features a row has, the more ways they have to memorise it."""
+_ROWS_FOR_MLP, _FEATURES_FOR_MLP = 100_000, 4
+_WIDEST_FULL_CROSS, _LOW_RANK = 256, 64
 _BUILT_IN_HEADS = ("binary", "regression", "mmoe")
 
 
-def with_defaults(settings: Settings, rows: int, ranks: int) -> Settings:
-    """Fill in each option that was left to the data, which has `rows` rows."""
+def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> Settings:
+    """Fill in each option that was left to the data, which has that many rows and columns of ids."""
+    settings = replace(settings, batch_size=settings.batch_size or _batch_size(rows, ranks))
     head = settings.head.get("name") if isinstance(settings.head, dict) else settings.head
+    # Another head's output may be no logit, or have a scale of its own.
+    takes_terms = str(head).partition("(")[0].strip() in _BUILT_IN_HEADS
+    is_rich = rows >= _ROWS_FOR_MLP and features >= _FEATURES_FOR_MLP
+    is_adagrad = "adagrad" in settings.table_optimizer
     chosen: dict[str, Any] = {
-        "batch_size": _batch_size(rows, ranks),
-        "top_mlp": _TOP_MLP.get(settings.model),
+        "top_mlp": [256, 128] if is_rich else [64, 32] if settings.model == "dlrm" else [],
+        "dropout": 0.2 * is_rich,
+        "cross_rank": _LOW_RANK * ((features + 1) * settings.dim > _WIDEST_FULL_CROSS),
+        "linear": takes_terms,
+        "fm": takes_terms and settings.model == "dcn",
         "table_lr": _TABLE_RATES[settings.table_optimizer],
-        # Another head's output may be no logit, or have a scale of its own.
-        "linear": str(head).partition("(")[0].strip() in _BUILT_IN_HEADS,
+        "table_decay": is_adagrad * _DECAY_ROWS / step_rows(settings, ranks),
+        "table_damping": _DAMPING_A_FEATURE * features,
     }
     return replace(settings, **{k: v for k, v in chosen.items() if getattr(settings, k) is None})
+
+
+def step_rows(settings: Settings, ranks: int) -> int:
+    """Return the rows of an optimizer step, on all ranks together."""
+    return (settings.batch_size or 1) * ranks * settings.accumulate
 
 
 def _batch_size(rows: int, ranks: int) -> int:

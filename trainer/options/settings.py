@@ -176,19 +176,22 @@ class Settings:
     dim: int = _option("model", _number(int, 1, 65536), 16, "N",
         "of an embedding", shapes_model=True)
     top_mlp: list[int] | None = _option("model", _list_of(_number(int, 1, 65536)), None, "N,N",
-        "hidden widths (default: by the model)", shapes_model=True)
+        "hidden widths (default: by the model and the data)", shapes_model=True)
     cross: str = _option("model", _one_of("parallel", "stacked"), "parallel", "WHERE",
         "dcn's cross layers: parallel to the MLP, or stacked under it", shapes_model=True)
-    cross_layers: int = _option("model", _number(int, 1, 256), 3, "N",
+    cross_layers: int = _option("model", _number(int, 1, 256), 2, "N",
         "of dcn", shapes_model=True)
-    cross_rank: int | None = _option("model", _number(int, 0, 65536), 64, "N",
-        "of each cross layer's matrix; 0: full", shapes_model=True)
-    dropout: float = _option("model", _number(float, 0, 1), 0.0, "SHARE",
-        "after each layer of the top MLP")
+    cross_rank: int | None = _option("model", _number(int, 0, 65536), None, "N",
+        "of each cross layer's matrix; 0: full (default: by the columns)", shapes_model=True)
+    dropout: float | None = _option("model", _number(float, 0, 1), None, "SHARE",
+        "after each layer of the top MLP (default: by the data)")
     batch_norm: bool = _option("model", _switch, False, "",
         "in each layer of the top MLP", shapes_model=True)
     linear: bool | None = _option("model", _switch, None, "",
         "add a weight for each id and number to the output (default: with a built-in head)",
+        shapes_model=True)
+    fm: bool | None = _option("model", _switch, None, "",
+        "add dcn's embeddings' dot products to the output (default: with a built-in head)",
         shapes_model=True)
     table_rows: int | None = _option("model", _COUNT, None, "N",
         "hash each column's ids to this many rows (default: each id gets its own)",
@@ -200,24 +203,24 @@ class Settings:
     start_from: str | None = _option("training", _text, None, "RUN",
         "go on from this run's weights and optimizer state, with its options",
         is_path=True, flag="from")
-    epochs: int = _option("training", _COUNT, 20, "N",
+    epochs: int = _option("training", _COUNT, 40, "N",
         "at most", may_change=True)
     patience: int = _option("training", _number(int, 0), 2, "N",
         "stop after N epochs that validate no better; 0: never", may_change=True)
     batch_size: int | None = _option("training", _COUNT, None, "N",
         "at most, on each rank (default: by the rows)")
-    lr: float = _option("training", _RATE, 0.001, "X",
+    lr: float = _option("training", _RATE, 0.003, "X",
         "of the dense part's AdamW")
     weight_decay: float | None = _option("training", _AMOUNT, None, "X",
         "of the dense part's AdamW (default: by the steps of an epoch)")
     table_optimizer: str = _option("training", _one_of(*TABLE_OPTIMIZERS), "rowwise_adagrad",
         "NAME", "rowwise_adagrad, adagrad, adam or sgd", shapes_model=True)
     table_lr: float | None = _option("training", _RATE, None, "X",
-        "of the tables (default: 0.05 for Adagrad, 0.001 for Adam, 1 for SGD)")
-    table_decay: float = _option("training", _AMOUNT, 0.0, "X",
-        "the share of a row that is added to its gradient")
-    linear_lr: float = _option("training", _RATE, 0.1, "X",
-        "of the Adagrad of the linear term's ids")
+        "of the tables (default: 0.1 for Adagrad, 0.001 for Adam, 1 for SGD)")
+    table_decay: float | None = _option("training", _AMOUNT, None, "X",
+        "the share of a row that is added to its gradient (default: by the batch size)")
+    table_damping: float | None = _option("training", _RATE, None, "ROWS",
+        "Adagrad's eps, as the gradient of this many rows (default: half the columns of ids)")
     plateau: float = _option("training", _factor, 0.2, "X",
         "multiply the rates by X after each epoch that validates no better; 1: never")
     bfloat16: bool = _option("training", _switch, False, "",

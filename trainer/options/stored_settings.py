@@ -21,14 +21,15 @@ _FIELD_BY_KEY = {
     "cross_layers": "cross_layers", "cross_rank": "cross_rank", "dropout": "dropout",
     "batch_norm": "batch_norm", "linear": "linear", "table_init": "table_init",
     "table_dtype": "table_dtype", "from": "start_from", "weight_decay": "weight_decay",
-    "table_optimizer": "table_optimizer", "table_decay": "table_decay", "linear_lr": "linear_lr",
+    "table_optimizer": "table_optimizer", "table_decay": "table_decay", 
+    "table_damping": "table_damping",
     "plateau": "plateau", "bfloat16": "bfloat16", "separator": "separator",
-    "bag_separator": "bag_separator", "missing": "missing",
+    "bag_separator": "bag_separator", "missing": "missing", "fm": "fm",
 }  # fmt: skip
 _BEFORE_3 = {
     "split": "even", "cross": "stacked", "cross_layers": 3, "cross_rank": 64, "dropout": 0.0,
     "batch_norm": False, "linear": False, "table_optimizer": "rowwise_adagrad", "table_decay": 0.0,
-    "plateau": 1.0,
+    "plateau": 1.0, "fm": False, "table_damping": 0.1,
 }  # fmt: skip
 """How every run was trained before version 3 of `run.json` had options for it."""
 _TOP_MLP_BEFORE_3 = {"dcn": [], "dlrm": [64, 32]}

@@ -18,11 +18,12 @@ from ... import models, pipelines
 from ...common.devices import is_gpu
 from ...readers import Encoding
 from ..errors import UserError
+from ..options.defaults import step_rows
 from ..options.settings import Settings
 from . import table_folders
 
 _DISK_CACHE_MB = 64
-_DAMPING, _EPOCHS_TO_FADE, _FEWEST_STEPS = 0.1, 4, 50
+_EPOCHS_TO_FADE, _FEWEST_STEPS = 4, 50
 _PIPELINES: dict[str, Any] = {
     "base": pipelines.TrainPipelineBase,
     "sparse-dist": pipelines.TrainPipelineSparseDist,
@@ -134,33 +135,31 @@ def _factory(settings: Settings, ranks: int) -> Any:
         if not callable(factory := getattr(_import(module, "--model"), name, None)):
             raise UserError(f"--model: {module} has no function or class {name}.")
         return factory
-    linear = models.TableOptimizer("adagrad", settings.linear_lr, eps=_damping(settings, ranks))
     options: dict[str, Any] = {
         "bottom_mlp": (64,),
         "top_mlp": settings.top_mlp,
         "dropout": settings.dropout,
         "batch_norm": settings.batch_norm,
-        "linear": linear if settings.linear else False,
+        "linear": bool(settings.linear),
+        "step_rows": step_rows(settings, ranks),
     }
     if name == "dlrm":
         return partial(models.DLRM, **options)
     options.update(cross_layers=settings.cross_layers, cross_rank=settings.cross_rank or None)
-    return partial(models.DCNv2, **options, parallel=settings.cross == "parallel")
+    return partial(
+        models.DCNv2, **options, parallel=settings.cross == "parallel", fm=bool(settings.fm)
+    )
 
 
-def _damping(settings: Settings, ranks: int) -> float:
-    """Return an `eps` for Adagrad of a few rows' gradient.
+def _table_optimizer(settings: Settings, ranks: int) -> models.TableOptimizer:
+    """Give Adagrad an `eps` of a few rows' gradient.
 
     That keeps rare ids near zero. With a tiny `eps`, the first step would be as large for an id
     seen once as for a common one.
     """
-    return _DAMPING / ((settings.batch_size or 1) * ranks * settings.accumulate)
-
-
-def _table_optimizer(settings: Settings, ranks: int) -> models.TableOptimizer:
     name, rate, decay = settings.table_optimizer, settings.table_lr, settings.table_decay
-    assert rate is not None
-    eps = _damping(settings, ranks) if "adagrad" in name else 1e-8
+    assert rate is not None and decay is not None and settings.table_damping is not None
+    eps = settings.table_damping / step_rows(settings, ranks) if "adagrad" in name else 1e-8
     return models.TableOptimizer(name, rate, eps=eps, weight_decay=decay)
 
 

@@ -36,7 +36,7 @@ def train(settings: Settings, rank: Rank) -> dict[str, Any]:
         data, spellings = files.train, dict[str, Any]()
         # Store the files themselves: a folder may hold others when the run is resumed.
         settings = replace(settings, ranks=rank.count, files=list(map(str, data.paths)))
-        settings = with_defaults(settings, data.rows, rank.count)
+        settings = with_defaults(settings, data.rows, len(data.encoding.features), rank.count)
         loaders = reading.make_loaders(settings, files, rank)
         rank.run_on_first(lambda: spellings.update(_new_vocabulary(settings, data)))
         valid_checksum = files.valid.checksum if files.valid else None

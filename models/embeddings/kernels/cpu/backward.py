@@ -26,8 +26,11 @@ from ...optimizers import TableOptimizer
 from ..sort import SortedSegments
 from .forward import addresses
 
-_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _STORE = range(5)
-_KINDS = {"sgd": _SGD, "adagrad": _ADAGRAD, "rowwise_adagrad": _ROWWISE_ADAGRAD, "adam": _ADAM}
+_SGD, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _SC_ADAGRAD, _STORE = range(6)
+_KINDS = {
+    "sgd": _SGD, "adagrad": _ADAGRAD, "rowwise_adagrad": _ROWWISE_ADAGRAD, "adam": _ADAM,
+    "sc_adagrad": _SC_ADAGRAD,
+}  # fmt: skip
 """The branch of `_apply` for each of `UPDATE_RULES`. `_STORE` keeps the gradient instead."""
 _ROWS_AHEAD, _ENTRIES_AHEAD = 16, 24
 _CHUNK = 2048
@@ -113,6 +116,10 @@ def _apply(kind: int, row: Any, state: Any, total: Any, rates: Any) -> None:
         for d in range(dim):
             state[d] += total[d] * total[d]
             row[d] -= lr * total[d] / (np.sqrt(state[d]) + eps)
+    elif kind == _SC_ADAGRAD:
+        for d in range(dim):
+            state[d] += total[d] * total[d]
+            row[d] -= lr * total[d] / (state[d] + eps)
     elif kind == _ADAM:
         mean, square, mean_rate, square_rate = state[:dim], state[dim:], rates[3], rates[4]
         for d in range(dim):

@@ -59,11 +59,11 @@ def apply_rule(
             square = tl.load(states + slot, is_active, 0.0) + tl.sum(total * total, 1) / DIM
             _store_after_all_have_read(states + slot, square, is_active)
             step_size /= tl.sqrt(square) + eps
-        elif RULE == "adagrad":
+        elif RULE == "adagrad" or RULE == "sc_adagrad":
             state = (states + slot * DIM)[:, None] + columns
             square = tl.load(state, mask, 0.0) + total * total
             _store_after_all_have_read(state, square, mask)
-            total /= tl.sqrt(square) + eps
+            total /= (tl.sqrt(square) if RULE == "adagrad" else square) + eps
         elif RULE == "adam":
             state = (states + slot * (2 * DIM))[:, None] + columns
             mean, square = tl.load(state, mask, 0.0), tl.load(state + DIM, mask, 0.0)
