@@ -24,8 +24,8 @@ OURS = [
 ]
 
 
-def bench(*flags, launcher=(), **options):
-    report = json.loads(forked(*launcher, SCRIPT, *TINY, *flags, "--json", **options).stdout)
+def bench(*flags, command=("-m", "tests.bench.time_only"), **options):
+    report = json.loads(forked(*command, *TINY, *flags, "--json", **options).stdout)
     return report, {row["name"]: row for row in report["results"]}
 
 
@@ -61,7 +61,7 @@ def test_real_data_on_two_ranks_with_every_lane_running(criteo_file):
 @pytest.mark.slow
 def test_under_torchrun_with_a_slow_loader_and_fsdp():
     flags = "--model=dcn --tables=2 --workload=slow-loader --wrap=always --pipelines=semi-sync"
-    report, rows = bench(*flags.split(), "--no-peers", launcher=TORCHRUN)
+    report, rows = bench(*flags.split(), "--no-peers", command=[*TORCHRUN, SCRIPT])
     assert report["settings"]["workload"]["ranks"] == 2 and report["loader_wait_ms"] > 0
     assert list(rows) == ["plain loop", "plain loop (FSDP)", "TrainPipelineSemiSync (FSDP)"]
     assert report["baseline"] == "plain loop"
@@ -173,7 +173,7 @@ def test_accelerated_rows_have_their_own_reference():
 @pytest.mark.slow
 def test_disk_tables_are_compared_with_ram_and_leave_no_files(tmp_path):
     flags = "--workload", "disk-cold", "--tables", 2, "--rows", 2000, "--table-dir", tmp_path
-    report, rows = bench(*flags, "--warmup", 30, "--pipelines", "prefetch")
+    report, rows = bench(*flags, "--warmup", 30, "--pipelines", "prefetch", command=[SCRIPT])
     assert report["ok"] and report["baseline"] == "TrainPipelineSparseDist"
     prefetch = rows["PrefetchTrainPipelineSparseDist"]
     assert prefetch["final_loss"] == rows["TrainPipelineSparseDist (in RAM)"]["final_loss"]
@@ -210,7 +210,8 @@ def test_the_soak_tells_a_leak_from_flat_memory(leaks, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_reader_alone(capsys):
+def test_the_reader_alone(capsys, monkeypatch):
+    monkeypatch.setattr("embedline.bench.modes.reader._PART", 200)  # the lines that it makes up
     assert main(["bench", "--reader", "50", "--rounds", "1", "--json"]) == 0
     output = capsys.readouterr()
     assert [size["rows"] for size in json.loads(output.out)["sizes"]] == [50, 500]
