@@ -25,7 +25,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from embedline.common import devices
 from embedline.models import triton_support
-from tests.support import fake_cuda
+from tests.support import fake_cuda, interpreter
 
 GPU = torch.device("meta")
 _SIZED_BY_VALUES = {"nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount"}
@@ -210,6 +210,7 @@ class FakeGpu(fake_cuda.FakeCuda):
         tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
         assert all(tensor.is_meta for tensor in tensors), "a kernel has got host memory"
         with _plain(), self._lock, np.errstate(all="ignore"):
+            interpreter.speed_up()
             if kernel.__name__ == "_sum_pieces":
                 _check_alignment(*map(self._on_cpu, arguments[:7]), constants)
             before = [_bytes(self._on_cpu(tensor)).copy() for tensor in tensors + tables]

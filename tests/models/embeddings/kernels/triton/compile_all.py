@@ -1,6 +1,7 @@
 """Compiles every variant of the kernels for two GPUs, and prints what each uses as JSON.
 
-It runs in a process of its own, since Triton either interprets or compiles.
+Run it as `compile_all.py 80,90 128,10`, with the architectures and the tables' widths. It needs a
+process of its own, since Triton either interprets or compiles.
 """
 
 import itertools
@@ -91,7 +92,7 @@ def usage(target, source, options, constants):
     }
 
 
-def main(architecture, *dims):
+def report_for(architecture, dims):
     target = GPUTarget("cuda", architecture, 32)
     found = variants(target, dims)
     others = {
@@ -100,8 +101,9 @@ def main(architecture, *dims):
         for key in variants(target, dims, size, lr)
     }
     report = [usage(target, *each) for each in found.values()]
-    print(json.dumps({"variants": report, "recompiled": [key[0] for key in others - found.keys()]}))
+    return {"variants": report, "recompiled": [key[0] for key in others - found.keys()]}
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    architectures, dims = ([int(each) for each in text.split(",")] for text in sys.argv[1:])
+    print(json.dumps({each: report_for(each, dims) for each in architectures}))

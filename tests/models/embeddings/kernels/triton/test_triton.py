@@ -1,9 +1,6 @@
 """What only the compiler or a huge table can show. `test_on_gpu.py` checks the kernels' results."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,20 +12,23 @@ from embedline.models.embeddings.config import TableShape
 from embedline.models.embeddings.kernels.layout import Feature, single_bags
 from embedline.models.embeddings.optimizers import UPDATE_RULES
 from embedline.models.embeddings.storage.growing.reserved import reserve
+from tests.support.commands import python
 
 pytestmark = pytest.mark.triton
 pytest.importorskip("triton")
 
 
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    script, widths = Path(__file__).with_name("compile_all.py"), "128,10"  # usual, and odd
+    environment = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("jit"))}
+    return json.loads(python(script, "80,90", widths, timeout=380, **environment).stdout)
+
+
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_every_variant_compiles_with_no_spill_and_for_any_batch_size(architecture, tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script, widths = Path(__file__).with_name("compile_all.py"), ["128", "10"]  # usual, and odd
-    command = sys.executable, script, str(architecture), *widths
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=380)
-    assert ended.returncode == 0, ended.stderr
-    report = json.loads(ended.stdout)
+@pytest.mark.parametrize("architecture", ["80", "90"])
+def test_every_variant_compiles_with_no_spill_and_for_any_batch_size(architecture, reports):
+    report = reports[architecture]
     variants = report["variants"]
     assert {each.get("RULE") for each in variants} > set(UPDATE_RULES)
     assert [each for each in variants if each["STACK"] or each["LOCAL"] or each["atomics"]] == []
