@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from embedline.bench.gpu.marked_tests import NEEDS_CUDA, marks_gpu_tests
+from tests.support import pairwise
 from tests.support.ranks import Ranks
 
 pytest.register_assert_rewrite("tests.support.loops")
@@ -16,6 +17,9 @@ def pytest_addoption(parser, pluginmanager):
     parser.addoption(
         "--device", choices=("cuda", "cpu"), default="cuda", help="where the `gpu` tests run"
     )
+    parser.addoption(
+        "--all-cases", action="store_true", help="run the full product of each `pairwise` test"
+    )
     if not pluginmanager.has_plugin("timeout"):  # the GPU check has deadlines of its own
         parser.addini("timeout", "for pytest-timeout, which is not loaded")
 
@@ -23,6 +27,7 @@ def pytest_addoption(parser, pluginmanager):
 def pytest_configure(config):
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
+    config.addinivalue_line("markers", "pairwise: runs a sample with every pair of its parameters")
     if not config.pluginmanager.has_plugin("timeout"):
         config.addinivalue_line("markers", "timeout: for pytest-timeout, which is not loaded")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
@@ -30,6 +35,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-cases"):
+        left_out = pairwise.left_out(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     for item in items:
         if {"one_rank", "two_ranks", "three_ranks", "four_ranks", "ranks"} & set(
             item.fixturenames

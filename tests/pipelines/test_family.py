@@ -32,6 +32,7 @@ def _equals(name, options, kind):
     return check_against_reference(name, build, sharded.make_batches, epochs=2, **options)[0].ahead
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("kind", ["mean", "sequence"])
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 def test_equals_a_plain_loop(ranks, name, options, kind):

@@ -47,6 +47,7 @@ def _equals_plain_loop(kind, shardings):
             assert set(explanation.lanes.values()) == {"thread"}, name
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("shardings", SHARDINGS, ids="+".join)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_pipeline_equals_a_plain_loop(ranks, kind, shardings):
@@ -66,6 +67,7 @@ def _data_parallel(name, kind, shardings):
 
 
 # fbgemm's CPU kernel for data-parallel tables always pools, so it cannot serve a sequence.
+@pytest.mark.pairwise
 @pytest.mark.parametrize("other", ["data_parallel", "table_wise"])
 @pytest.mark.parametrize("kind", ["sum", "mean", "weighted"])
 @pytest.mark.parametrize("name", SPARSE)
@@ -126,6 +128,7 @@ def _models(name, kind, embed, calls):
     assert not any(call.fallbacks for call in explanation)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize(
     ("embed", "calls"),
     [
@@ -234,6 +237,7 @@ def _options(name, options):
     check_against_reference(name, sharded.build, sharded.make_batches, **options)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize(
     "options", [{"loader_thread": False}, {"free_tensors": False}, {"dynamic": True}], ids=str
 )

@@ -75,6 +75,9 @@ def batches_of(kind):
     )
 
 
+_DDP_RESULTS = {}
+
+
 def _matches_ddp(name, policy, kind, options):
     def run(policy):
         model, optimizer = build(policy, kind)
@@ -87,7 +90,10 @@ def _matches_ddp(name, policy, kind, options):
             outputs += drain(pipeline, batches_of(kind))
         return outputs, whole(model)
 
-    assert_close(run(POLICIES[policy]()), run(None))
+    case = name == "semi_sync", kind, str(options)  # the exact pipelines share a reference
+    if case not in _DDP_RESULTS:
+        _DDP_RESULTS[case] = run(None)
+    assert_close(run(POLICIES[policy]()), _DDP_RESULTS[case])
 
 
 @pytest.mark.slow

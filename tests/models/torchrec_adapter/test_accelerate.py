@@ -57,6 +57,7 @@ def _matches_fbgemm(build, kind):
         torch.testing.assert_close(train(model, optimizer, 3), expected[1], **CLOSE)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("sharding", ["table_wise", "last_rank", "row_wise", "column_wise"])
 @pytest.mark.parametrize("kind", ["sum", "mean", "weighted", "sequence"])
 def test_goes_on_from_fbgemms_state_under_every_sharding(ranks, kind, sharding):
@@ -84,6 +85,7 @@ def _pipelines(name, kind):
     assert set(explanation.lanes.values()) == {"thread"}
 
 
+@pytest.mark.pairwise
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mean", "sequence"])
 @pytest.mark.parametrize("name", PIPELINES)

@@ -81,6 +81,7 @@ def run(name, kind, save_at=None, state=None):
         return ran, state, pipeline.status()
 
 
+@pytest.mark.pairwise
 @pytest.mark.slow
 @pytest.mark.parametrize("save_at", [0, 2, 6, 7, 9])
 @pytest.mark.parametrize("kind", LOADERS)

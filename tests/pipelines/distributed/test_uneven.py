@@ -1,6 +1,7 @@
 """Ranks whose loaders end or fail at different places."""
 
 import threading
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -34,10 +35,15 @@ def mine(counts):
     return sharded.make_batches(counts[dist.get_rank()])
 
 
-def _stops(name, counts):
+@cache
+def _three_short_epochs(name, counts):
     model, optimizer = build()
     epochs = [reference(name, model, optimizer, mine(counts)[: min(counts)]) for _ in range(3)]
-    expected, leftovers = outcome(epochs, model, optimizer), []
+    return outcome(epochs, model, optimizer)
+
+
+def _stops(name, counts):
+    expected, leftovers = _three_short_epochs(name if name == "semi_sync" else "base", counts), []
     model, optimizer = build()
     with FAMILY[name](model, optimizer, "cpu") as pipeline:
         epochs = []

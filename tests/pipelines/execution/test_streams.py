@@ -138,6 +138,7 @@ def _torchrec_on_streams(name, kind):
     assert set(explanation.lanes.values()) <= {"stream", "thread and stream"}
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("kind", ["mean", "weighted", "sequence"])
 @pytest.mark.parametrize("name", PIPELINES)
 def test_torchrec_modules_on_streams(ranks, name, kind):

@@ -40,6 +40,7 @@ def _equals_torch(name, accumulate):
     dense.assert_same_weights(model, twin, 1e-6)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("name", FAMILY)
 def test_equals_switching_requires_grad_in_one_process(ranks, name, accumulate):

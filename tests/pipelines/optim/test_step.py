@@ -62,6 +62,7 @@ def _accumulates(name, count, folder):
     return snapshot(dict(model.named_parameters()))
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("count", [7, 8])
 @pytest.mark.parametrize("name", FAMILY)
 def test_accumulating_equals_one_large_batch(ranks, name, count, tmp_path):
@@ -160,6 +161,7 @@ def _clips_and_schedules(name, accumulate):
     dense.assert_same_weights(model, twin, 1e-6)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("name", FAMILY)
 def test_clipping_and_scheduling_cover_the_tables(ranks, name, accumulate):

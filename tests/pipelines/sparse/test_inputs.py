@@ -2,7 +2,7 @@
 
 import dataclasses
 import threading
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch.distributed as dist
@@ -109,11 +109,15 @@ def skipping(model, batch):
     return [model.first(batch.ids), *unused]
 
 
+@cache
+def _plain_result(embed):
+    model, optimizer = sharded.build(embed=embed)
+    return outcome(plain_loop(model, optimizer, sharded.make_batches()), model, optimizer)
+
+
 def _changing(name, embed, options):
-    build = partial(sharded.build, embed=embed)
-    model, optimizer = build()
-    expected = outcome(plain_loop(model, optimizer, sharded.make_batches()), model, optimizer)
-    model, optimizer = build()
+    expected = _plain_result(embed)
+    model, optimizer = sharded.build(embed=embed)
     options = {**options, **({"start_batch": 900} if name == "semi_sync" else {})}
     if options.pop("named", False):
         options["inputs"] = {"first": lambda batch: batch.ids}
@@ -143,6 +147,7 @@ def _reordered(name, kind):
             pipeline.progress(iterator)
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("kind", ["sum", "sequence"])
 @pytest.mark.parametrize("name", FAMILY)
 def test_reordered_keys_never_reach_the_wrong_table(ranks, name, kind):

@@ -92,8 +92,14 @@ def batches():
     ]
 
 
-def compare(name, build, between=lambda model, step: None, **options):
-    """Assert a plain loop's result, and return the calls' reports. RUNS are the pipeline's."""
+_PLAIN_RESULTS = {}
+
+
+def compare(name, build, between=lambda model, step: None, case=None, **options):
+    """Assert a plain loop's result, and return the calls' reports. RUNS are the pipeline's.
+
+    Calls with an equal `case` share one run of the plain loop.
+    """
 
     def run(loop):
         model, optimizer = build()
@@ -108,15 +114,19 @@ def compare(name, build, between=lambda model, step: None, **options):
             assert "forward" not in vars(model.shift)
             return outputs, [call for call in pipeline.explain() if call.mode]
 
-    expected, _ = run(lambda *both: (plain_loop(*both[:2], batches(), after_step=both[2]), None))
+    def plain(model, optimizer, after_step):
+        return plain_loop(model, optimizer, batches(), after_step=after_step), None
+
+    if case is None or case not in _PLAIN_RESULTS:
+        _PLAIN_RESULTS[case], _ = run(plain)
     actual, reports = run(pipelined)
-    assert_identical(actual, expected)
+    assert_identical(actual, _PLAIN_RESULTS[case])
     return reports
 
 
 def _runs_ahead_once(name):
     for embed, calls in ((simple, 1), (twice, 2), (chained, 2)):
-        reports = compare(name, partial(build, embed))
+        reports = compare(name, partial(build, embed), case=("embed", embed))
         assert {(call.pipelined, call.fallbacks) for call in reports} == {(True, 0)}
         assert [ahead for _, ahead in RUNS] == [False] * calls + [True] * 6 * calls
     assert reports[0].input == "pair([again(shift(batch['item'])), batch], scale=3)['sum']"
@@ -236,7 +246,7 @@ def _later_side_effects():
         prepare = partial(lambda effect, model: setattr(model, "shift", Later(effect)), effect)
         whole_batch = partial(build, lambda m, batch: m.items(m.shift(batch)), prepare=prepare)
         for name in ("sparse_dist", "semi_sync"):
-            (report,) = compare(name, whole_batch)
+            (report,) = compare(name, whole_batch, case=("later", effect))
             assert report.pipelined and 1 <= report.fallbacks <= 4, (effect, report)
 
 
@@ -245,18 +255,19 @@ def test_a_side_effect_in_a_later_batch_happens_in_forward(ranks):
 
 
 def _changes_between_steps(name):
-    for change in (
+    changes = (
         lambda module: setattr(module, "step", 7),
         lambda module: module.offset.data.add_(5),
         lambda module: module.load_state_dict({"offset": torch.tensor(9)}),
         lambda module: module.eval(),
-    ):
+    )
+    for number, change in enumerate(changes):
 
         def between(model, step, change=change):
             if step == 1 and dist.get_rank() == 0:
                 change(model.shift)
 
-        (report,) = compare(name, build, between)
+        (report,) = compare(name, build, between, case=("change", number))
         assert 1 <= report.fallbacks <= 3  # of the five batches after the change
 
 

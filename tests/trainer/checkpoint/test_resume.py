@@ -80,6 +80,7 @@ def nothing(optimizer):
     return {}
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("options", [nothing, everything])
 @pytest.mark.parametrize("name", FAMILY)
 def test_tables_of_every_placement(ranks, name, options, tmp_path):

@@ -47,6 +47,7 @@ def pipelined(name, tables, optimizer="rowwise_adagrad", **options):
         model.embeddings.close()
 
 
+@pytest.mark.pairwise
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(
     "placement", ["device", "host", "cached", "disk", ("disk", "device", "cached")], ids=str
