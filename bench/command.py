@@ -126,6 +126,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="our rows shard the dense part with FSDP2: always, size:N or class:NAME")
     add("--reader", type=count, nargs="?", const=262_144, metavar="ROWS",
         help="time only the reader, on ROWS (%(const)s) of Criteo text and on ten times as many")
+    add("--quality", nargs=2, metavar=("TRAIN", "TEST"),
+        help="only compare embedline train with a logistic regression and a plain DCN-v2")
     add("--soak", type=_at_least(10), nargs="?", const=10_000, metavar="STEPS",
         help="only check that memory stays flat over a long run (default: %(const)s steps)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
@@ -262,7 +264,7 @@ def _settings(arguments: argparse.Namespace) -> Settings:
 
 def _modes(arguments: argparse.Namespace) -> list[str]:
     """Return the flags given that replace the usual run."""
-    names = "tour", "soak", "kernel", "reader", "sweep"
+    names = "tour", "soak", "kernel", "reader", "quality", "sweep"
     given = [name for name in names if getattr(arguments, name)]
     return given + ["table-kinds"] * (arguments.table_kinds is not None)
 
@@ -328,6 +330,7 @@ def _check_table_kinds(arguments: argparse.Namespace, workload: Workload) -> Non
 def _check_outputs(arguments: argparse.Namespace) -> None:
     """Refuse output files that cannot be written, or that would replace an input."""
     taken = {Path(arguments.data).resolve(): "the data file"} if arguments.data else {}
+    taken.update({Path(file).resolve(): "a file of --quality" for file in arguments.quality or ()})
     if arguments.compare:
         taken[Path(arguments.compare).resolve()] = "the file of --compare"
     for flag in ("json", "report", "trace"):
@@ -361,6 +364,10 @@ def _measure(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, dict[s
         from .modes import reader
 
         return (result := reader.measure(settings, arguments.reader)), reader.render(result), {}
+    if arguments.quality:
+        from .modes import quality
+
+        return (result := quality.measure(settings, *arguments.quality)), quality.render(result), {}
     if arguments.table_kinds is not None:
         result = table_kinds.measure(settings, arguments.table_kinds, arguments.grown_ids)
         return result, table_kinds_text.render(result), {}

@@ -12,13 +12,18 @@ import pyarrow as pa
 import torch
 from pyarrow import csv
 
-from ...readers import Batches, DataError, open_data
+from ...readers import Batches, Data, DataError, open_data
 from ..measuring.meters import PeakMemory
 from ..reporting.report import mib
 from ..settings import BenchError, Settings
 
 FORMAT_VERSION = 1
 _SHUFFLE_ROWS, _GROWTH, _PART = 131_072, 10, 20_000
+_TITLES = {
+    "batches": "shuffled batches",
+    "later_epoch": "from the cache",
+    "first_pass": "first pass",
+}
 
 
 def measure(settings: Settings, rows: int) -> dict[str, Any]:
@@ -65,18 +70,19 @@ def _measure(path: Path, settings: Settings) -> dict[str, Any]:
         with csv.open_csv(path, reading, csv.ParseOptions(delimiter="\t")) as reader:
             return sum(map(len, reader))
 
-    def epoch() -> int:
-        batches = Batches(data, settings.workload.batch_size, shuffle_rows=_SHUFFLE_ROWS)
+    def epoch(data: Data, **options: Any) -> int:
+        batches = Batches(data, settings.workload.batch_size, shuffle_rows=_SHUFFLE_ROWS, **options)
         return sum(len(batch.labels) for batch in batches)
 
-    data = open_data(path)
+    data, uncached = open_data(path), open_data(path)
     next(iter(Batches(data, 1)))  # loads the kernels
     meter = PeakMemory(torch.device("cpu"))
     meter.mark()
-    counts = {data.rows, epoch()}
+    counts = {data.rows, epoch(data)}
     meter.mark()
     contenders: dict[str, Callable[[], int]] = {
-        "pyarrow": bare, "batches": epoch, "first_pass": lambda: open_data(path).rows,
+        "pyarrow": bare, "batches": lambda: epoch(uncached, cache_bytes=0),
+        "later_epoch": lambda: epoch(data), "first_pass": lambda: open_data(path).rows,
     }  # fmt: skip
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(settings.rounds):
@@ -96,7 +102,7 @@ def render(report: dict[str, Any]) -> str:
             f"{rows:>10,} rows",
             f"PyArrow {rows / statistics.median(seconds['pyarrow']):,.0f}/s",
         ]
-        for name, label in (("batches", "shuffled batches"), ("first_pass", "first pass")):
+        for name, label in _TITLES.items():
             ratios = [a / b for a, b in zip(seconds["pyarrow"], seconds[name], strict=True)]
             cells.append(
                 f"{label} {rows / statistics.median(seconds[name]):,.0f}/s, "

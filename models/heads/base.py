@@ -58,7 +58,8 @@ class Head(nn.Module):
             "binary": nn.functional.binary_cross_entropy_with_logits,
             "regression": nn.functional.mse_loss,
         }
-        parts = zip(self.tasks, self._by_task(logits), self._by_task(labels.float()), strict=True)
+        truths = labels.double() if logits.dtype is torch.float64 else labels.float()
+        parts = zip(self.tasks, self._by_task(logits), self._by_task(truths), strict=True)
         return [functions[task](mine, truth) for task, mine, truth in parts]  # type: ignore[operator]
 
     def predict(self, logits: torch.Tensor) -> torch.Tensor:

@@ -41,8 +41,9 @@ class _Scaled(Head):
         self.register_buffer("scale", torch.ones(len(tasks)))
 
     def loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        # Divided first, since the square of a large label is not finite in float32.
-        return torch.stack(self.losses(logits / self.scale, labels / self.scale)).sum()
+        # In float64, since the square of a large label is not finite in float32.
+        losses = torch.stack(self.losses(logits.double(), labels))
+        return (losses / self.scale.double().square()).sum().float()
 
     def _unit(self) -> torch.Tensor:
         return self.scale

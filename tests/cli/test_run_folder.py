@@ -150,9 +150,9 @@ def test_checkpoints_without_their_run_json_are_not_replaced(capsys):
 def test_run_json_has_a_checksum_and_loads_without_one(capsys):
     result(ONE_EPOCH)
     run, predict = json.loads(Path("run/run.json").read_text()), ["predict", "run", "log.csv"]
-    assert run["format_version"] == 2
+    assert run["format_version"] == 3
     run["encoding"]["dense"][0]["mean"] += 1
-    for version, said in ((2, "checksum is wrong"), (1, "checksum is wrong"), (3, "Upgrade")):
+    for version, said in ((3, "checksum is wrong"), (1, "checksum is wrong"), (4, "Upgrade")):
         Path("run/run.json").write_text(json.dumps({**run, "format_version": version}))
         assert main(predict) == status("--resume run") == 2
         assert capsys.readouterr().err.count(said) == 2

@@ -53,11 +53,11 @@ def auc(found, labels):
 
 @pytest.mark.slow
 def test_it_learns_reports_and_predicts_what_it_has_validated(capsys):
-    result = train("--out run --tensorboard board")
+    result = train("--out run --tensorboard board --split even")
     said = capsys.readouterr().out
     assert (result["rows"], result["train_rows"], result["valid_rows"]) == (600, 480, 120)
     assert result["valid"]["auc"] > 0.75 and 0 < result["valid"]["logloss"] < 0.69
-    assert len(result["epochs"]) == min(20, result["best_epoch"] + 2)
+    assert len(result["epochs"]) == min(40, result["best_epoch"] + 2)
     for part in (
         "dense: price",
         "sparse: city",
@@ -188,6 +188,7 @@ def test_copied_text_stays_text():
 def test_several_ranks_started_here_or_by_torchrun_and_under_fsdp():
     """The first run is of fresh Pythons, as a user's is."""
     flags = ["train", "log.csv", "--epochs", 2, "--holdout", 0.201, "--json", "-"]
+    flags += ["--split", "even"]
     ours = json.loads(
         python("-m", "embedline.cli", *flags, "--ranks", 2, "--out", "run", cwd=".").stdout
     )
@@ -259,9 +260,14 @@ MISTAKES = {
     "predict run log.csv --out run/run.json": "belongs to the run",
     "train --resume nowhere": "no run in nowhere",
     "train --resume run --dim 8": "--dim cannot change",
-    "train both.csv --resume run": "trained on other data",
+    "train fewer.csv --resume run": "trained on other data",
     "train --config log.csv": "no valid TOML",
     "train --config typo.toml": "no option 'epoch'. Try epochs",
+    "train log.csv --split-by city": "line 2, column city",
+    "train log.csv --split-by price --valid log.csv": "Leave out --valid",
+    "train log.csv --from nowhere": "no run in nowhere",
+    "train log.csv --model resnet": "module:factory",
+    "train log.csv --plateau 2": "at most 1",
     "predict nowhere log.csv": "no run in nowhere",
     "predict run typo.toml": "typo.toml",
     "predict run log.csv --keep nothing": "no column 'nothing'",
@@ -275,6 +281,7 @@ def test_a_mistake_gets_a_short_message(command, capsys, folder):
     if " run" in command:
         train("--epochs 1 --out run")
     write(folder / "typo.toml", "epoch = 3")
+    FRAME[1:].to_csv("fewer.csv", index=False)
     capsys.readouterr()
     assert main(command.split()) == 2
     last = capsys.readouterr().err.splitlines()[-1]

@@ -16,7 +16,7 @@ _BUILT_IN_HEADS = ("binary", "regression", "mmoe")
 
 
 def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> Settings:
-    """Fill in each option that was left to the data, which has that many rows and columns of ids."""
+    """Fill in each option that was left to the data, by its rows and its columns of ids."""
     settings = replace(settings, batch_size=settings.batch_size or _batch_size(rows, ranks))
     head = settings.head.get("name") if isinstance(settings.head, dict) else settings.head
     # Another head's output may be no logit, or have a scale of its own.

@@ -21,7 +21,7 @@ _FIELD_BY_KEY = {
     "cross_layers": "cross_layers", "cross_rank": "cross_rank", "dropout": "dropout",
     "batch_norm": "batch_norm", "linear": "linear", "table_init": "table_init",
     "table_dtype": "table_dtype", "from": "start_from", "weight_decay": "weight_decay",
-    "table_optimizer": "table_optimizer", "table_decay": "table_decay", 
+    "table_optimizer": "table_optimizer", "table_decay": "table_decay",
     "table_damping": "table_damping",
     "plateau": "plateau", "bfloat16": "bfloat16", "separator": "separator",
     "bag_separator": "bag_separator", "missing": "missing", "fm": "fm",

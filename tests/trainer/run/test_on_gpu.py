@@ -32,7 +32,7 @@ def losses(settings, device):
 
 @pytest.mark.parametrize("options", [{}, {"clip_norm": 0.1}, {"accumulate": 2}], ids=str)
 def test_steady_steps_do_not_wait(settings, options, monkeypatch):
-    settings, board = replace(settings, tensorboard="board", **options), mock.Mock()
+    settings, board = replace(settings, tensorboard="board", table_rows=64, **options), mock.Mock()
     monkeypatch.setattr(progress, "open_tensorboard", lambda folder: board)
     monkeypatch.setattr(progress, "_LOG_EVERY", 1)
     expected, waits, own = losses(settings, CPU), [], progress.Progress.step
