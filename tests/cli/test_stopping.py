@@ -83,7 +83,7 @@ def test_sigterm_with_nothing_to_save(capsys):
     assert "after 2 batches; not saved" in capsys.readouterr().err
     result(f"{FLAGS} --out run")
     before = files_in("run")
-    with mock.patch.object(training, "open_data", lambda *_, **__: terminate()):
+    with mock.patch.object(training.reading, "open_data", lambda *_, **__: terminate()):
         assert status(f"{FLAGS} --out run --overwrite") == 143
     assert capsys.readouterr().err == "stopped by SIGTERM\n" and files_in("run") == before
 
@@ -142,7 +142,7 @@ def test_sigterm_to_what_has_started_the_ranks(launcher, sending, exit_status, c
     flags = f"{FLAGS} --out run --ranks 2 --import sender.py --placement disk".split()
     said = forked(*launcher, "-m", "embedline.cli", "train", *flags, cwd=".", status=exit_status)
     assert said.stderr.count("SIGTERM after 5 batches; saved in run") == (2 if launcher else 1)
-    assert sorted(os.listdir("run")) == [".lock", "last", "run.json"]
+    assert sorted(os.listdir("run")) == [".lock", "last", "run.json", "vocabulary.parquet"]
     Path("sender.py").write_text("")
     with mock.patch.object(training.assembly, "import_modules"):
         assert len(result("--resume run --ranks 1")["epochs"]) == 2

@@ -19,16 +19,16 @@ def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> S
     """Fill in each option that was left to the data, by its rows and its columns of ids."""
     settings = replace(settings, batch_size=settings.batch_size or _batch_size(rows, ranks))
     head = settings.head.get("name") if isinstance(settings.head, dict) else settings.head
-    # Another head's output may be no logit, or have a scale of its own.
-    takes_terms = str(head).partition("(")[0].strip() in _BUILT_IN_HEADS
+    head = str(head).partition("(")[0].strip()
     is_rich = rows >= _ROWS_FOR_MLP and features >= _FEATURES_FOR_MLP
     is_adagrad = "adagrad" in settings.table_optimizer
     chosen: dict[str, Any] = {
         "top_mlp": [256, 128] if is_rich else [64, 32] if settings.model == "dlrm" else [],
         "dropout": 0.2 * is_rich,
         "cross_rank": _LOW_RANK * ((features + 1) * settings.dim > _WIDEST_FULL_CROSS),
-        "linear": takes_terms,
-        "fm": takes_terms and settings.model == "dcn",
+        "linear": head == "binary",  # its steps are sized for the log loss
+        # Another head's output may be no logit, or have a scale of its own.
+        "fm": head in _BUILT_IN_HEADS and settings.model == "dcn",
         "table_lr": _TABLE_RATES[settings.table_optimizer],
         "table_decay": is_adagrad * _DECAY_ROWS / step_rows(settings, ranks),
         "table_damping": _DAMPING_A_FEATURE * features,

@@ -188,7 +188,7 @@ class Settings:
     batch_norm: bool = _option("model", _switch, False, "",
         "in each layer of the top MLP", shapes_model=True)
     linear: bool | None = _option("model", _switch, None, "",
-        "add a weight for each id and number to the output (default: with a built-in head)",
+        "add a weight for each id and number to the output (default: with the binary head)",
         shapes_model=True)
     fm: bool | None = _option("model", _switch, None, "",
         "add dcn's embeddings' dot products to the output (default: with a built-in head)",
