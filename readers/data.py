@@ -15,17 +15,19 @@ Note [Pickled data]
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..common.moved import keep_old_modules
+from .cells.texts import as_text
 from .cells.times import parse_times
 from .encoding import Encoding, Sparse
 from .errors import DataError
 from .features import roles
 from .features.checksums import Checksums
-from .features.encoder import encode, locating_errors
+from .features.encoder import encode, locating_errors, notation_of
 from .features.row_cache import RowCache
 from .features.rows import Rows
 from .features.spellings import spellings
@@ -33,7 +35,8 @@ from .features.statistics import DataStatistics
 from .formats import layouts
 from .formats.base import Block, TableFile
 from .formats.dialect import Dialect, column_name
-from .formats.parquet import ParquetFile, as_text, is_parquet
+from .formats.memory import MemoryTable, is_table
+from .formats.parquet import ParquetFile, is_parquet
 from .formats.paths import Paths, expand
 from .formats.text import TextFile, read_dialect
 from .holdout import LatestHoldout
@@ -152,7 +155,8 @@ class Data:
         """Yield, for each block, each feature's table of `spellings`."""
         columns = self.encoding.sparse
         for file, _, block in self._blocks([each.name for each in columns], 0, self.rows):
-            yield {each.feature: spellings(block, each, file.decimal_mark) for each in columns}
+            notation = notation_of(self.encoding, file.decimal_mark)
+            yield {each.feature: spellings(block, each, notation) for each in columns}
 
     def _encoded_rows(self, start: int, end: int, cache_bytes: int) -> Iterator[tuple[int, Rows]]:
         """Yield the rows from `start` to `end` by block, each with the number of its first row."""
@@ -206,7 +210,7 @@ def _with_details(column: Sparse) -> str:
 
 
 def open_data(
-    paths: Paths,
+    paths: Paths | Any,
     *,
     label: Sequence[str] | str | None = None,
     dense: Sequence[str] | None = None,
@@ -280,7 +284,7 @@ def open_data(
     chosen = statistics.encoding(
         list(filter(None, first.names)), positive_from, binary, table_rows, growing
     )
-    chosen = replace(chosen, had_decimal_comma=_has_decimal_comma(files))
+    chosen = replace(chosen, had_decimal_comma=_has_decimal_comma(files), trims_fractions=True)
     used = (*chosen.labels, *chosen.dense, *chosen.sparse)
     names = [column.name for column in used]
     checksum = statistics.checksums.of_used_columns(chosen)
@@ -311,9 +315,11 @@ def _open(
     if like is not None:
         labels = {each.name for each in like.labels}
         orders = [like.columns, [name for name in like.columns if name not in labels]]
-    for path in expand(paths):
+    for path in [Path()] if is_table(paths) else expand(paths):
         file: TableFile
-        if is_parquet(path):
+        if is_table(paths):
+            file = MemoryTable(paths, decimal)
+        elif is_parquet(path):
             file = ParquetFile(path, decimal)
         else:
             dialect = read_dialect(path, encoding, known, has_expected_columns=bool(orders))

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..models import Table
+from .cells.notation import BAR, MISSING_WORDS
 from .errors import DataError
 
 FORMAT_VERSION = 2
-"""Version 1 has no growing tables."""
+"""Version 1 has no growing tables and no vectors, and nothing after `had_decimal_comma`."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,15 @@ class Dense:
         mean: The mean of the logarithms in the training data.
         scale: Their standard deviation, or 1 if they are all equal.
         has_gaps: Whether the column had empty cells. A second input then marks them.
+        position: For a column of vectors, which element this is, from 0. Each element has a
+            `Dense` with the column's name. None for a column of single numbers.
     """
 
     name: str
     mean: float
     scale: float
     has_gaps: bool
+    position: int | None = None
 
 
 @dataclass(frozen=True)
@@ -69,10 +73,15 @@ class Encoding:
     Attributes:
         columns: The columns of the first training file. A file with no header gets these names.
         labels: The label columns, each with `name`, `is_binary` and `positive_from`.
-        dense: The columns of numbers, each with `name`, `mean`, `scale` and `has_gaps`.
+        dense: The columns of numbers, each with `name`, `mean`, `scale`, `has_gaps` and
+            `position`. A column of vectors has one for each element.
         sparse: The columns of ids, each with `name`, `feature`, `rows` and `keeps_zeros`.
         had_decimal_comma: Whether a training file had decimal commas. `1.382` is then ambiguous
             in a file that does not show its own decimal mark.
+        bag_separator: What stands between the ids in a cell of text.
+        missing: The words that count as an empty cell.
+        trims_fractions: Whether a typed time or decimal loses its fraction's trailing zeros before
+            it is hashed, so that it is the same id as its text. False in format version 1.
 
     Example:
         >>> encoding = open_data("train.csv").encoding
@@ -85,6 +94,9 @@ class Encoding:
     dense: tuple[Dense, ...]
     sparse: tuple[Sparse, ...]
     had_decimal_comma: bool = field(default=False, compare=False)
+    bag_separator: str = BAR
+    missing: tuple[str, ...] = MISSING_WORDS
+    trims_fractions: bool = field(default=False, compare=False)
 
     @property
     def dense_features(self) -> int:
@@ -124,7 +136,13 @@ class Encoding:
                 for c in self.labels
             ),
             "dense": tuple(
-                {"name": c.name, "mean": c.mean, "scale": c.scale, "has_gaps": c.has_gaps}
+                {
+                    "name": c.name,
+                    "mean": c.mean,
+                    "scale": c.scale,
+                    "has_gaps": c.has_gaps,
+                    "position": c.position,
+                }
                 for c in self.dense
             ),
             "sparse": tuple(
@@ -132,6 +150,9 @@ class Encoding:
                 for c in self.sparse
             ),
             "had_decimal_comma": self.had_decimal_comma,
+            "bag_separator": self.bag_separator,
+            "missing": self.missing,
+            "trims_fractions": self.trims_fractions,
         }
 
     @classmethod
@@ -158,11 +179,15 @@ class Encoding:
                 Label(c["name"], c["is_binary"], c["positive_from"]) for c in values["labels"]
             ),
             dense=tuple(
-                Dense(c["name"], c["mean"], c["scale"], c["has_gaps"]) for c in values["dense"]
+                Dense(c["name"], c["mean"], c["scale"], c["has_gaps"], c.get("position"))
+                for c in values["dense"]
             ),
             sparse=tuple(
                 Sparse(c["name"], c["feature"], c["rows"], c["keeps_zeros"])
                 for c in values["sparse"]
             ),
             had_decimal_comma=values["had_decimal_comma"],
+            bag_separator=values.get("bag_separator", BAR),
+            missing=tuple(values.get("missing", MISSING_WORDS)),
+            trims_fractions=values.get("trims_fractions", False),
         )

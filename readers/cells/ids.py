@@ -6,6 +6,8 @@ Note [The id hash is a stored format]
     surrounding spaces, leading zeros, `12.0` for 12, `TRUE` for true, and decomposed accents.
 """
 
+import contextlib
+import functools
 import re
 import unicodedata
 from typing import Any
@@ -16,14 +18,16 @@ import pyarrow.compute as pc
 
 from ...common.jit import inline, kernel
 from ..errors import CellError, quoted
-from .numbers import MISSING, string_buffers, values_by_mark
+from .notation import BAR, MISSING, Notation
+from .numbers import string_buffers, values_by_mark
+from .texts import as_text, is_list
 
 MAX_IDS_PER_BAG = 16384
 ZERO_BITS = 4
 """A hash's lowest bits count the leading zeros that its id had."""
 _ROUNDED_FROM = 1e11
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""")
-_BAR, _SPACE, _ZERO, _POINT, _BRACKET = b"| 0.["
+_SPACE, _ZERO, _POINT, _BRACKET = b" 0.["
 
 # The class of each byte. The bitwise or of an id's classes tells whether it may be a number.
 _DIGIT, _DOT, _MARK, _E, _TEXT, _WIDE = 0, 1, 2, 4, 8, 16
@@ -41,53 +45,100 @@ _WHOLE, _ZERO_MASK = np.uint64(_packed(".0")), np.uint64(2**ZERO_BITS - 1)
 _SPECIAL = np.array(sorted(map(_packed, [*MISSING, "True", "TRUE", "False", "FALSE"])), np.uint64)
 
 
-def hash_bags(cells: Any, mark: str) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hashes of all ids in a column of strings, and the number of ids in each cell.
+def hash_bags(
+    cells: Any, mark: str, separator: str = BAR, missing: frozenset[str] = MISSING
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hashes of all ids in a column, and the number of ids in each cell.
+
+    Args:
+        cells: Strings, as `joined_ids` returns them.
+        mark: See Note [Decimal marks].
+        separator: The bag separator that `joined_ids` was given.
+        missing: The words that are no id.
 
     Raises:
         CellError: A bag is too large or was printed in part, or a spreadsheet has rounded an id.
     """
-    hashes, lengths, needs_python = _hashed(cells, mark)
+    joint = _joint(separator)
+    hashes, lengths, needs_python = _hashed(cells, mark, joint)
     if needs_python.any():
         rows, known = np.flatnonzero(needs_python), dict[str, str]()
         odd = cells.take(rows).to_pylist()
         for row, cell in zip(rows.tolist(), odd, strict=True):
             try:
-                known[cell] = known[cell] if cell in known else _normalized_cell(cell, mark)
+                if cell not in known:
+                    known[cell] = _normalized_cell(cell, mark, joint, missing)
             except ValueError as error:
                 raise CellError(row, str(error)) from None
         plain = pa.array([known[cell] for cell in odd], pa.string())
         hashes, lengths, _ = _hashed(
-            pc.replace_with_mask(cells, pa.array(needs_python), plain), mark
+            pc.replace_with_mask(cells, pa.array(needs_python), plain), mark, joint
         )
     if len(hashes) > MAX_IDS_PER_BAG and lengths.max() > MAX_IDS_PER_BAG:
         row = int(np.argmax(lengths > MAX_IDS_PER_BAG))
         raise CellError(row, f"the bag has more than the limit of {MAX_IDS_PER_BAG:,} ids")
+    if words := missing - MISSING:  # the kernel flags only the usual words
+        is_kept = ~np.isin(hashes, _hashes_of(words, mark))
+        owners = np.arange(len(lengths)).repeat(lengths)[is_kept]
+        return hashes[is_kept], np.bincount(owners, minlength=len(lengths)).astype(np.int16)
     return hashes, lengths
 
 
-def items_of(cells: Any) -> Any:
-    """Return the text of each id in a column of strings, without the spaces round it."""
-    cells = pc.utf8_trim_whitespace(cells.drop_null())
-    is_printed = pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
-    printed = [item for cell in cells.filter(is_printed).to_pylist() for item in _items(cell)]
-    items = pc.split_pattern(cells.filter(pc.invert(is_printed)), "|").flatten()
+def joined_ids(column: Any, notation: Notation) -> Any:
+    """Return any column as strings, with one byte between the ids of a bag.
+
+    That is a bar, or for any other separator a control character. So a list's item may hold a
+    comma or a space, even where those separate the ids in text.
+    """
+    separator, joint = notation.bag_separator, _joint(notation.bag_separator)
+    cells = as_text(column, joint, notation.trims_fractions)
+    if separator == BAR or is_list(column.type):
+        return cells
+    return pc.if_else(_is_printed(cells), cells, pc.replace_substring(cells, separator, joint))
+
+
+def items_of(cells: Any, separator: str) -> Any:
+    """Return the text of each id in the result of `joined_ids`, without the spaces round it."""
+    is_printed, joint = _is_printed(cells), _joint(separator)
+    lists = cells.filter(is_printed).to_pylist()
+    printed = [item for cell in lists for item in _items(cell.strip(), joint)]
+    items = pc.split_pattern(cells.filter(pc.invert(is_printed)), joint).flatten()
     return pc.utf8_trim_whitespace(pa.concat_arrays([items, pa.array(printed, items.type)]))
 
 
-def _hashed(cells: Any, mark: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return _hash(*string_buffers(cells), _KINDS, _SPECIAL, mark == ",")
+def _joint(separator: str) -> str:
+    return BAR if separator == BAR else "\x1f"
 
 
-def _normalized_cell(cell: str, mark: str) -> str:
-    """Rewrite a flagged cell as normalised ids joined by bars, which the kernel can hash."""
-    items = _items(unicodedata.normalize("NFC", cell).strip())
-    return "|".join(_normalized_id(item.strip(), mark) for item in items)
+def _is_printed(cells: Any) -> Any:
+    cells = pc.utf8_trim_whitespace(cells)
+    return pc.and_(pc.starts_with(cells, "["), pc.ends_with(cells, "]"))
 
 
-def _items(cell: str) -> list[str]:
+@functools.lru_cache(maxsize=8)
+def _hashes_of(words: frozenset[str], mark: str) -> np.ndarray:
+    # A word that is refused as an id, such as 1e+30, has been dropped by its text.
+    found = [np.empty(0, np.uint64)]
+    for word in words:
+        with contextlib.suppress(ValueError):
+            text = _normalized_id(unicodedata.normalize("NFC", word), mark)
+            found.append(_hashed(pa.array([text]), mark, "\x1f")[0])
+    return np.concatenate(found)
+
+
+def _hashed(cells: Any, mark: str, joint: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    return _hash(*string_buffers(cells), _KINDS, _SPECIAL, mark == ",", ord(joint))
+
+
+def _normalized_cell(cell: str, mark: str, joint: str, missing: frozenset[str]) -> str:
+    """Rewrite a flagged cell as normalised ids, which the kernel can hash."""
+    items = map(str.strip, _items(unicodedata.normalize("NFC", cell).strip(), joint))
+    return joint.join(_normalized_id(item, mark) for item in items if item not in missing)
+
+
+def _items(cell: str, joint: str) -> list[str]:
     if not (cell.startswith("[") and cell.endswith("]")):
-        return cell.split("|")
+        return cell.split(joint)
     # A list, as pandas and NumPy print one.
     items = ["".join(groups) for groups in _LIST_ITEM.findall(cell[1:-1])]
     if "..." in items:
@@ -96,8 +147,6 @@ def _items(cell: str) -> list[str]:
 
 
 def _normalized_id(text: str, mark: str) -> str:
-    if text in MISSING:
-        return ""
     if text in ("True", "TRUE", "False", "FALSE"):
         return text.lower()
     if not re.fullmatch(r"-?\d[\d.,'\s]*([eE][-+]\d+)?", text) or text.lstrip("-").isdigit():
@@ -124,21 +173,23 @@ def _mixed(value: Any) -> Any:
 
 
 @kernel
-def _hash(offsets: Any, data: Any, kinds: Any, special: Any, has_decimal_comma: bool) -> Any:
+def _hash(
+    offsets: Any, data: Any, kinds: Any, special: Any, has_decimal_comma: bool, bar: int
+) -> Any:
     """Return the hashes, the bags' lengths, and flags for the cells that Python must normalise.
 
     It is one long function because Numba counts references to each array that a call is given.
     """
     rows, found, bars, one = len(offsets) - 1, np.uint64(0), 0, np.uint64(1)
     for at in range(np.uint64(offsets[0]), np.uint64(offsets[rows])):
-        bars += data[at] == _BAR
+        bars += data[at] == bar
     hashes = np.empty(rows + bars, np.uint64)
     lengths, needs_python = np.zeros(rows, np.int16), np.zeros(rows, np.bool_)
     for row in range(rows):
         following, limit, first = np.uint64(offsets[row]), np.uint64(offsets[row + 1]), found
         while following < limit:
             start, end = following, following if bars else limit
-            while end < limit and data[end] != _BAR:
+            while end < limit and data[end] != bar:
                 end += one
             following = end + one
             while start < end and data[start] <= _SPACE:

@@ -1,5 +1,6 @@
 """Cells to numbers. See Note [Fast path and slow path] and Note [Decimal marks]."""
 
+import contextlib
 import math
 import re
 import unicodedata
@@ -11,16 +12,15 @@ import pyarrow as pa
 
 from ...common.jit import kernel
 from ..errors import CellError, quoted
+from .notation import MISSING
 
-MISSING = frozenset({
-    "", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "-nan", "NULL", "null", "None", "\\N",
-})  # fmt: skip
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _FORMATTED = re.compile(
     r"(?P<open>\()?(?P<sign>[-+])?[$€£¥]? ?(?P<inner>-)?(?P<digits>[\d.,' ]*\d[.,]?)"
     r"(?P<exponent>[eE][-+]?\d{1,3})? ?(?P<unit>[%$€£¥])?(?P<minus>-)?(?(open)\))",
     re.ASCII,
 )
+_PLAIN = re.compile(r"-?\d{1,15}(\.(\d\d?|\d{4,20}))?", re.ASCII)
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0}' ]\d{{3}})+"
 _WITH_MARK = {
     mark: re.compile(rf"(?:\d*|{_GROUPED.format(other)})(?:\{mark}\d*)?")
@@ -35,6 +35,8 @@ def values_by_mark(cell: str) -> dict[str, float]:
 
     `1.382` gives `{".": 1.382, ",": 1382.0}`, `1,5` gives `{",": 1.5}`, and a word gives `{}`.
     """
+    if _PLAIN.fullmatch(cell):  # most cells, at a tenth of the cost
+        return {".": float(cell)} if "." in cell else dict.fromkeys(".,", float(cell))
     text = unicodedata.normalize("NFKC", cell).strip().replace("\u2212", "-").replace("\u2019", "'")
     if text.lower() in _WORDS:
         return dict.fromkeys(".,", _WORDS[text.lower()])
@@ -70,13 +72,13 @@ def decimal_mark(columns: Iterable[list[str]]) -> str:
     return "?" if is_doubtful else ""
 
 
-def parse_number(cell: str, mark: str) -> float:
+def parse_number(cell: str, mark: str, missing: frozenset[str] = MISSING) -> float:
     """Return a cell's number, or NaN if the cell is empty.
 
     Raises:
         ValueError: The cell is no number, is ambiguous, or is too large for float32.
     """
-    if cell.strip() in MISSING:
+    if cell.strip() in missing:
         return math.nan
     meanings = values_by_mark(cell)
     if not meanings:
@@ -103,12 +105,23 @@ def string_buffers(cells: Any) -> tuple[np.ndarray, np.ndarray]:
     return bounds, np.frombuffer(data or b"", np.uint8)
 
 
-def parse_numbers(cells: Any, mark: str) -> np.ndarray:
-    """Return an Arrow column as float64, with NaN where a cell is empty.
+def parse_numbers(cells: Any, mark: str, missing: frozenset[str] = MISSING) -> np.ndarray:
+    """Return an Arrow column as float64, with NaN where a cell is empty or one of `missing`.
 
     Raises:
         CellError: A cell is no number, is ambiguous, or is too large for float32.
     """
+    values = _numbers(cells, mark, missing)
+    for word in missing - MISSING:  # a stand-in such as -999 may be typed, or spelled -999.0
+        with contextlib.suppress(ValueError):
+            number = float(word.replace(",", ".") if mark == "," else word)
+            values[values == (np.float32(number) if cells.type == pa.float32() else number)] = (
+                np.nan
+            )
+    return values
+
+
+def _numbers(cells: Any, mark: str, missing: frozenset[str]) -> np.ndarray:
     if not pa.types.is_string(cells.type):
         values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         for row in np.flatnonzero(np.abs(values) >= 3e38)[:1]:
@@ -119,7 +132,7 @@ def parse_numbers(cells: Any, mark: str) -> np.ndarray:
         rows, known = np.flatnonzero(np.isinf(values)), dict[str, float]()
         for row, cell in zip(rows.tolist(), cells.take(rows).to_pylist(), strict=True):
             try:
-                values[row] = known[cell] if cell in known else parse_number(cell, mark)
+                values[row] = known[cell] if cell in known else parse_number(cell, mark, missing)
             except ValueError as error:
                 raise CellError(row, str(error)) from None
             known[cell] = values[row]

@@ -12,7 +12,14 @@ import numpy as np
 
 from ..encoding import Encoding
 from ..formats.base import Block
-from .encoder import dense_values, encoded_labels, label_values, sparse_values
+from .encoder import (
+    dense_values,
+    dense_widths,
+    encoded_labels,
+    label_values,
+    notation_of,
+    sparse_values,
+)
 
 
 class Checksums:
@@ -26,10 +33,11 @@ class Checksums:
         for label in (label for label in encoding.labels if label.name in block.columns):
             self.add_labels(label.name, values := label_values(block, label.name, mark))
             encoded_labels(values, label, block)
-        for dense in encoding.dense:
-            self.add_dense(dense.name, dense_values(block, dense.name, mark))
+        notation = notation_of(encoding, mark)
+        for name, width in dense_widths(encoding).items():
+            self.add_dense(name, dense_values(block, name, width, notation))
         for sparse in encoding.sparse:
-            self.add_bags(sparse.name, *sparse_values(block, sparse.name, mark))
+            self.add_bags(sparse.name, *sparse_values(block, sparse.name, notation))
 
     def add_labels(self, column: str, values: np.ndarray) -> None:
         self._add(column, "labels", values.astype("<f4") + np.float32(0))

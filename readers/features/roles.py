@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..cells.numbers import MISSING, values_by_mark
+from ..cells.notation import MISSING
+from ..cells.numbers import values_by_mark
 from ..errors import DataError, quoted
 from ..formats import layouts
 from ..formats.base import TableFile

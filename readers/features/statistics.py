@@ -9,6 +9,7 @@ import numpy as np
 
 from ...common.jit import kernel
 from ..cells.ids import ZERO_BITS
+from ..cells.notation import Notation
 from ..encoding import Dense, Encoding, Label, Sparse
 from ..errors import DataError
 from ..formats.base import Block
@@ -97,10 +98,12 @@ class DataStatistics:
             labels.add(values := label_values(block, name, mark), block, name)
             self.checksums.add_labels(name, values)
         for name, moments in self._moments.items():
-            _add_moments(signed_log(values := dense_values(block, name, mark)), moments)
+            _add_moments(
+                signed_log(values := dense_values(block, name, None, Notation(mark)))[:, 0], moments
+            )
             self.checksums.add_dense(name, values)
         for name, ids in self._ids.items():
-            ids.add(*(bags := sparse_values(block, name, mark)))
+            ids.add(*(bags := sparse_values(block, name, Notation(mark))))
             self.checksums.add_bags(name, *bags)
 
     def encoding(

@@ -9,7 +9,7 @@ from ..errors import DataError
 
 MAX_COLUMNS = 4096
 SAMPLE_ROWS = 2000
-"""How many of a file's first rows are used to infer its decimal mark and its columns' roles."""
+"""How many of a file's first rows are used to infer its decimal mark and its layout."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class TableFile:
         path: Where the file is.
         names: Each column's name in lower case, or "" for a column that is left out.
         has_header: Whether the file names its columns itself.
+        has_rows: Whether there is a row.
         decimal_mark: See Note [Decimal marks].
         notes: What was skipped or assumed, to be shown to the user.
         sample: The first cells of each column, as text. The first pass empties it.
@@ -44,6 +45,7 @@ class TableFile:
     path: Path
     names: list[str]
     has_header: bool
+    has_rows: bool = True
     decimal_mark: str
     notes: list[str]
     sample: list[list[str]]

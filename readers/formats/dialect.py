@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..cells.numbers import MISSING, values_by_mark
+from ..cells.notation import MISSING
+from ..cells.numbers import values_by_mark
 from ..errors import DataError
 from .base import MAX_COLUMNS
 from .byte_stream import MAX_LINE_BYTES

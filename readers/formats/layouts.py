@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ..cells.numbers import MISSING, values_by_mark
+from ..cells.notation import MISSING
+from ..cells.numbers import values_by_mark
 from ..errors import DataError
 from .base import TableFile
 from .dialect import match_key

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from ..cells.numbers import MISSING, decimal_mark, string_buffers, values_by_mark
+from ..cells.notation import MISSING
+from ..cells.numbers import decimal_mark, string_buffers, values_by_mark
 from ..errors import DataError, quoted
 from . import byte_stream
 from .base import SAMPLE_ROWS, Block, TableFile
@@ -74,6 +75,7 @@ class TextFile(TableFile):
             )
         rows = [cells for _, cells in itertools.islice(self._first_records(), sample_rows)]
         self.sample = [[cells[at] for cells in rows] for at in range(dialect.width)]
+        self.has_rows = bool(rows)
         self._totals = _TOTALS - {column_name(cells[0]) for cells in rows[:-1]}
         self.decimal_mark = decimal or decimal_mark(self.sample)
         if self.decimal_mark == "?" and dialect.separator == ",":
@@ -124,7 +126,8 @@ class TextFile(TableFile):
 
         if len(columns[0]) and column_name(columns[0][-1].as_py()).rstrip(":") in self._totals:
             raise DataError(f"{place(len(columns[0]) - 1)} holds totals, not a row. Remove it.")
-        chosen = {name: columns[self.names.index(name)] for name in names}
+        by_name = dict(zip(self.names, columns, strict=True))
+        chosen = {name: by_name[name] for name in names}
         return Block(chosen, len(columns[0]), (offset, len(data), first_line), place)
 
     def _parse_with_arrow(self, block: bytes) -> list[Any] | None:
