@@ -1,6 +1,6 @@
-"""Readers: batches from CSV, TSV and Parquet files, or from a random generator.
+"""Readers: batches from data files, from a table in memory, or from a random generator.
 
-Start reading at `data.py`. A row passes through `formats` (bytes to cells), `cells` (text to
+Start reading at `opening.py`. A row passes through `formats` (bytes to cells), `cells` (text to
 numbers and hashes), `features` (columns to a model's inputs) and `batches.py`.
 """
 
@@ -14,12 +14,13 @@ from .synthetic import synthetic_batches
 
 if TYPE_CHECKING:
     from .batches import Batches
-    from .data import Data, open_data
+    from .data import Data
+    from .opening import open_data
 
 __all__ = ["Batches", "Data", "DataError", "Encoding", "open_data", "synthetic_batches"]
 
 # These are imported on first use, so that random batches need no PyArrow.
-_MODULES = {"Batches": "batches", "Data": "data", "open_data": "data"}
+_MODULES = {"Batches": "batches", "Data": "data", "open_data": "opening"}
 
 # Where the first release had it. A pickled error names that module.
 keep_old_modules(__name__, {"limits": [DataError]})

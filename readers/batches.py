@@ -21,7 +21,7 @@ from .holdout import EvenHoldout, Holdout, RandomHoldout
 
 FORMAT_VERSION = 2
 """The version of `state_dict()`. Version 1 stored neither this number nor the data's checksum."""
-_UNSHUFFLED_WINDOW = 8192
+_UNSHUFFLED_WINDOW, _CACHE_BYTES = 8192, 4 << 30
 logger = logging.getLogger("embedline.readers")
 
 
@@ -74,7 +74,7 @@ class Batches:
         seed: int = 0,
         rank: int = 0,
         ranks: int = 1,
-        cache_bytes: int = 4 << 30,
+        cache_bytes: int = _CACHE_BYTES,
     ) -> None:
         if batch_size < 1 or shuffle_rows < 0 or seed < 0:
             raise ValueError("batch_size must be 1 or more, and shuffle_rows and seed 0 or more.")
@@ -100,6 +100,12 @@ class Batches:
         )
         self._window = math.ceil(self._count / max(1, windows)) or 1
         self._epoch = self._next = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_holdout" not in state:  # a pickle of the first release
+            self._holdout = EvenHoldout(float(state["_share"]))
+            self._split, self._cache_bytes = [], _CACHE_BYTES
 
     def __len__(self) -> int:
         """Return the number of this rank's batches in a whole epoch."""

@@ -1,4 +1,4 @@
-"""Opening data files: one pass that checks, indexes and describes them.
+"""Opened data: the index of the files' blocks, and reading by it.
 
 Note [Two passes]
     `open_data` reads every cell once. It reports bad cells, chooses the encoding, and records
@@ -8,14 +8,12 @@ Note [Two passes]
 
 Note [Pickled data]
     A `Data` is pickled for other ranks, and users may store one. The pickle holds the class and
-    attribute names of `Data`, `_Entry`, `TextFile`, `ParquetFile`, `Dialect`, `Roles` and the
-    encoding. Keep those names, and give any new attribute a default in its class.
+    attribute names of `Data`, `_Entry`, each `TableFile`, `Dialect`, `Roles` and the encoding.
+    Keep those names, and give any new attribute a default in its class.
 """
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,21 +22,15 @@ from ..common.moved import keep_old_modules
 from .cells.texts import as_text
 from .cells.times import parse_times
 from .encoding import Encoding, Sparse
-from .errors import DataError
 from .features import roles
-from .features.checksums import Checksums
-from .features.encoder import encode, locating_errors, notation_of
+from .features.encoder import dense_widths, encode, locating_errors, notation_of
 from .features.row_cache import RowCache
 from .features.rows import Rows
 from .features.spellings import spellings
-from .features.statistics import DataStatistics
-from .formats import layouts
 from .formats.base import Block, TableFile
-from .formats.dialect import Dialect, column_name
-from .formats.memory import MemoryTable, is_table
-from .formats.parquet import ParquetFile, is_parquet
-from .formats.paths import Paths, expand
-from .formats.text import TextFile, read_dialect
+from .formats.dialect import Dialect
+from .formats.parquet import ParquetFile
+from .formats.text import TextFile
 from .holdout import LatestHoldout
 
 
@@ -54,8 +46,9 @@ class _Entry(NamedTuple):
 class Data:
     """Files that `open_data` has checked and indexed. Pass it to `Batches`.
 
-    It holds no rows, and can be pickled to send it to other ranks. Printing it shows each column's
-    role, and anything unusual in the files. Only `open_data` should construct one.
+    It holds no rows, unless it was given a table in memory. It can be pickled to send it to other
+    ranks. Printing it shows each column's role, and anything unusual in the files. Only `open_data`
+    should construct one.
 
     Args:
         files: The opened files.
@@ -100,14 +93,18 @@ class Data:
         ]
         parts = {
             "label": labels,
-            "dense": [each.name for each in encoding.dense],
+            "dense": [
+                name if width is None else f"{name} (a vector of {width:,})"
+                for name, width in dense_widths(encoding).items()
+            ],
             "sparse": [_with_details(each) for each in encoding.sparse],
             "ignored": [f"{name} ({why})" for name, why in found.ignored.items()] if found else [],
         }
         lines = [
             f"  {role}: {', '.join(names)}" for role, names in parts.items() if names and found
         ]
-        notes = [f"  note: {note}" for file in self._files for note in file.notes]
+        of_files = (note for file in self._files for note in file.notes)
+        notes = [f"  note: {note}" for note in (*(found.notes if found else ()), *of_files)]
         more = [f"  note: and {len(notes) - 10} more"] * (len(notes) > 10)
         return "\n".join([f"{where}: {self.rows:,} rows{layout}", *lines, *notes[:10], *more])
 
@@ -132,10 +129,10 @@ class Data:
 
     def _resolve(self, columns: Sequence[str]) -> list[str]:
         """Return the names of the columns that a user means, which every file must have."""
-        first = self._files[0]
+        first = next(file for file in self._files if file.names)
         names = roles.resolve(columns, list(filter(None, first.names)), first.path)
         for file in self._files:
-            _require(file, names)
+            file.require(names)
         return names
 
     def _latest_rows(self, column: str, share: float) -> LatestHoldout:
@@ -207,165 +204,6 @@ def _with_details(column: Sparse) -> str:
     details = [f"{column.rows:,} rows"] if column.rows else []
     details += ["leading zeros count"] * column.keeps_zeros
     return column.name + f" ({', '.join(details)})" * bool(details)
-
-
-def open_data(
-    paths: Paths | Any,
-    *,
-    label: Sequence[str] | str | None = None,
-    dense: Sequence[str] | None = None,
-    sparse: Sequence[str] | None = None,
-    ignore: Sequence[str] = (),
-    positive_from: float | None = None,
-    binary: bool = True,
-    table_rows: int | None = None,
-    growing: bool = False,
-    like: Encoding | None = None,
-    labelled: bool = True,
-    encoding: str | None = None,
-    decimal: str | None = None,
-    separator: str | None = None,
-    bag_separator: str | None = None,
-    missing: Sequence[str] | None = None,
-) -> Data:
-    """Read files once, to check every cell and to choose their encoding.
-
-    Columns are given by name or by number from 1. The roles of the others are inferred, unless both
-    `dense` and `sparse` are given.
-
-    Args:
-        paths: Files, globs or folders. Each file is CSV, TSV, `::`-separated text or Parquet.
-        label: The label column, or several. By default it is found by its name or its values.
-        dense: The columns of numbers.
-        sparse: The columns of ids. A cell such as `a|b|c` is a bag.
-        ignore: The columns to leave out.
-        positive_from: The least label that counts as 1.
-        binary: Whether labels must be 0 or 1, or be made so. With False they may be any number.
-        table_rows: The size of every table. By default it follows the number of distinct ids.
-        growing: Without `table_rows`, whether the tables grow, so that no two ids share a row.
-        like: An earlier encoding to apply. The arguments from `label` to `growing` are then not
-            used.
-        labelled: With `like`, False means that labels are not read. The batches' labels are 0.
-        encoding: The character encoding, such as "cp1251", of text that is not UTF-8, UTF-16 or
-            Windows-1252. A byte-order mark overrides it.
-        decimal: The decimal mark, "." or ",". By default each file's numbers show it.
-
-    Returns:
-        The indexed files, with their encoding.
-
-    Raises:
-        DataError: A file is missing, a cell is bad, or the columns' roles are unclear.
-
-    Example:
-        >>> data = open_data("clicks/*.csv.gz", label="clicked", ignore=["session"])
-        >>> print(data)  # each column's role, and anything unusual
-    """
-    _check(encoding, decimal, table_rows)
-    given = [label] if isinstance(label, str) else label or ()
-    known = {
-        *roles.USUAL_NAMES,
-        *map(column_name, map(str, (*given, *(dense or ()), *(sparse or ())))),
-    }
-    files = _open(paths, like, like.columns if like else known, encoding, decimal)
-    if like is not None:
-        used: Any = (*(like.labels if labelled else ()), *like.dense, *like.sparse)
-        names = list(dict.fromkeys(column.name for column in used))
-        checksums = Checksums()
-        index = _scan(files, names, lambda block, mark: checksums.add_block(block, mark, like))
-        return Data(files, index, like, names, None, checksums.of_used_columns(like))
-    first = next((file for file in files if file.sample and file.sample[0]), None)
-    if first is None:
-        raise DataError(f"{files[0].path} has no rows.")
-    statistics = DataStatistics(roles.infer(first, label, dense, sparse, ignore))
-    for file in files:
-        if extra := [name for name in file.names if name and name not in first.names]:
-            file.notes.append(f"{file.path}: {first.path} has no {', '.join(extra[:5])}; left out")
-    index = _scan(files, statistics.names, statistics.add)
-    chosen = statistics.encoding(
-        list(filter(None, first.names)), positive_from, binary, table_rows, growing
-    )
-    chosen = replace(chosen, had_decimal_comma=_has_decimal_comma(files), trims_fractions=True)
-    used = (*chosen.labels, *chosen.dense, *chosen.sparse)
-    names = [column.name for column in used]
-    checksum = statistics.checksums.of_used_columns(chosen)
-    return Data(files, index, chosen, list(dict.fromkeys(names)), statistics.roles, checksum)
-
-
-def _check(encoding: str | None, decimal: str | None, table_rows: int | None) -> None:
-    if decimal not in (None, ".", ","):
-        raise DataError(f"The decimal mark is '.' or ',', not {decimal!r}.")
-    if table_rows is not None and not 0 < table_rows < 2**32:
-        raise DataError(f"A table has 1 to {2**32 - 1:,} rows, not {table_rows:,}.")
-    try:
-        "x".encode(encoding or "utf-8")
-    except LookupError:
-        raise DataError(f"There is no text encoding {encoding!r}. Try cp1251 or gbk.") from None
-
-
-def _open(
-    paths: Paths,
-    like: Encoding | None,
-    known: Collection[str],
-    encoding: str | None,
-    decimal: str | None,
-) -> list[TableFile]:
-    """Open the files and name their columns. `known` are names that a header may have."""
-    files: list[TableFile] = []
-    orders: list[Sequence[str]] = []
-    if like is not None:
-        labels = {each.name for each in like.labels}
-        orders = [like.columns, [name for name in like.columns if name not in labels]]
-    for path in [Path()] if is_table(paths) else expand(paths):
-        file: TableFile
-        if is_table(paths):
-            file = MemoryTable(paths, decimal)
-        elif is_parquet(path):
-            file = ParquetFile(path, decimal)
-        else:
-            dialect = read_dialect(path, encoding, known, has_expected_columns=bool(orders))
-            file = TextFile(path, dialect, encoding, decimal)
-        layouts.name_columns(file, orders)
-        known = {*known, *file.names} - {""} if file.has_header else known
-        orders = orders or [list(filter(None, file.names))]
-        if any(each.sample and each.sample[0] for each in files):
-            file.sample = []  # only the first file's is needed, and there may be thousands
-        files.append(file)
-    if _has_decimal_comma(files) or (like and like.had_decimal_comma):
-        for file in files:
-            file.mark_points_ambiguous()
-    return files
-
-
-def _has_decimal_comma(files: list[TableFile]) -> bool:
-    return any(file.decimal_mark == "," for file in files)
-
-
-def _require(file: TableFile, names: Sequence[str]) -> None:
-    """Raise `DataError` if the file lacks one of these columns."""
-    for name in names:
-        if name not in file.names:
-            there = list(filter(None, file.names))
-            raise DataError(
-                f"{file.path} lacks the column {name}. It has {', '.join(there[:12])}"
-                f"{', ...' * (len(there) > 12)}."
-            )
-
-
-def _scan(
-    files: list[TableFile], names: list[str], visit: Callable[[Block, str], None]
-) -> list[_Entry]:
-    """Call `visit(block, decimal_mark)` on every block that has rows, and return their index."""
-    for file in files:
-        _require(file, names)
-    index, rows = [], 0
-    for at, file in enumerate(files):
-        file.sample = []
-        for block in file.blocks(names, None):
-            if block.rows:
-                visit(block, file.decimal_mark)
-                index.append(_Entry(at, block.address, rows, block.rows))
-                rows += block.rows
-    return index
 
 
 # Where the first release had the parts of a `Data`. Unpickling one imports this module first.

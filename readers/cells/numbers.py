@@ -51,17 +51,20 @@ def values_by_mark(cell: str) -> dict[str, float]:
     return found
 
 
-def decimal_mark(columns: Iterable[list[str]]) -> str:
+def decimal_mark(
+    columns: Iterable[list[str]], missing: frozenset[str], bag_separator: str | None
+) -> str:
     """Infer a file's decimal mark from a sample of its columns. See Note [Decimal marks].
 
     The result is "?" if a column mixes whole numbers with ones like 1.382, and no cell settles it.
     """
     votes, is_doubtful = {".": 0, ",": 0}, False
     for cells in columns:
-        filled = [cell for cell in set(cells) if cell.strip() not in MISSING]
+        filled = [cell for cell in set(cells) if cell.strip() not in missing]
         marked = [cell for cell in filled if "." in cell or "," in cell]
         meanings = [values_by_mark(cell) for cell in marked[:500]]
-        if not all(meanings):
+        may_be_bags = bag_separator and all(c.replace(bag_separator, "").isdigit() for c in marked)
+        if may_be_bags or not all(meanings):
             continue
         for meaning in meanings:
             if len(meaning) == 1:

@@ -47,7 +47,7 @@ def numbers_of(cells: Any, mark: str, missing: frozenset[str] = MISSING) -> np.n
 
 
 def label_values(block: Block, name: str, mark: str) -> np.ndarray:
-    """Parse a label column. An empty cell is an error, so the user's words for one are no matter."""
+    """Parse a label column. An empty cell is an error, so `missing` does not apply."""
     with locating_errors(block, name, "A label is a number, true or false, or yes or no") as cells:
         values = numbers_of(cells, mark)
         for row in np.flatnonzero(np.isnan(values))[:1]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ..formats.base import Block
 from ..formats.dialect import match_key
 from .checksums import Checksums
 from .encoder import dense_values, label_values, signed_log, sparse_values
+from .leaks import Leaks
 from .roles import Roles
 
 _SKETCH_SIZE = 4096
@@ -69,47 +71,75 @@ class _LabelRange:
 
 @kernel
 def _add_moments(values: Any, moments: Any) -> None:
-    """Update the count, mean and squared deviations by Welford's method.
+    """Update each column's count, mean and squared deviations by Welford's method.
 
     It goes row by row, so that the blocks' sizes change no bit of the result.
     """
-    count, mean, squares = moments[0], moments[1], moments[2]
-    for value in values:
-        if not np.isnan(value):
-            count, step = count + 1, value - mean
-            mean += step / count
-            squares += step * (value - mean)
-    moments[0], moments[1], moments[2] = count, mean, squares
+    for column in range(len(moments)):
+        count, mean, squares = moments[column, 0], moments[column, 1], moments[column, 2]
+        for value in values[:, column]:
+            if not np.isnan(value):
+                count, step = count + 1, value - mean
+                mean += step / count
+                squares += step * (value - mean)
+        moments[column, 0], moments[column, 1], moments[column, 2] = count, mean, squares
 
 
 class DataStatistics:
-    """Collects the statistics and checksums of every column that has a role."""
+    """Collects the statistics and checksums of every column that has a role.
 
-    def __init__(self, roles: Roles) -> None:
+    Args:
+        roles: The columns' roles.
+        notation: How the cells are spelled. Each block brings its own decimal mark.
+        positive_from: As in `open_data`.
+    """
+
+    def __init__(self, roles: Roles, notation: Notation, positive_from: float | None) -> None:
         self.roles, self._rows, self.checksums = roles, 0, Checksums()
+        self._notation, self._positive_from = notation, positive_from
         self.names = list(dict.fromkeys([*roles.labels, *roles.dense, *roles.sparse]))
         self._labels = {name: _LabelRange() for name in roles.labels}
-        self._moments = {name: np.zeros(3) for name in roles.dense}
+        cut = 1 if positive_from is None else positive_from
+        self._leaks = {name: Leaks(name, cut) for name in roles.labels}
+        self._moments = {name: np.zeros((roles.widths.get(name, 1), 3)) for name in roles.dense}
         self._ids = {name: _DistinctIds() for name in roles.sparse}
 
     def add(self, block: Block, mark: str) -> None:
         self._rows += block.rows
+        notation = replace(self._notation, mark=mark)
         for name, labels in self._labels.items():
             labels.add(values := label_values(block, name, mark), block, name)
             self.checksums.add_labels(name, values)
+            self._leaks[name].add_labels(values)
         for name, moments in self._moments.items():
-            _add_moments(
-                signed_log(values := dense_values(block, name, None, Notation(mark)))[:, 0], moments
-            )
+            values = dense_values(block, name, self.roles.widths.get(name), notation)
+            _add_moments(signed_log(values), moments)
             self.checksums.add_dense(name, values)
+            self._watch_for_leaks(name, (np.abs(values) > 0).any(axis=1))
         for name, ids in self._ids.items():
-            ids.add(*(bags := sparse_values(block, name, Notation(mark))))
-            self.checksums.add_bags(name, *bags)
+            hashes, lengths = sparse_values(block, name, notation)
+            ids.add(hashes, lengths)
+            self.checksums.add_bags(name, hashes, lengths)
+            if name not in self._moments:
+                self._watch_for_leaks(name, lengths > 0)
+
+    def _watch_for_leaks(self, name: str, is_set: np.ndarray) -> None:
+        for leaks in self._leaks.values():
+            leaks.add_input(name, is_set)
+
+    def _leak_warnings(self, labels: Sequence[Label], inputs: Sequence[str]) -> list[str]:
+        watched = [
+            self._leaks[label.name]
+            for label in labels
+            if label.is_binary
+            and self._leaks[label.name].positive_from
+            == (1 if label.positive_from is None else label.positive_from)
+        ]
+        return [text for name in inputs for leaks in watched if (text := leaks.warning(name))]
 
     def encoding(
         self,
         columns: Sequence[str],
-        positive_from: float | None,
         binary: bool,
         table_rows: int | None,
         growing: bool,
@@ -118,7 +148,6 @@ class DataStatistics:
 
         Args:
             columns: All columns of the first file.
-            positive_from: As in `open_data`.
             binary: As in `open_data`.
             table_rows: As in `open_data`.
             growing: As in `open_data`.
@@ -126,7 +155,7 @@ class DataStatistics:
         Raises:
             DataError: A label is not binary or has one class, or no input column is left.
         """
-        labels = [self._label(name, positive_from, binary) for name in self._labels]
+        labels = [self._label(name, self._positive_from, binary) for name in self._labels]
         for label in (label for label in labels if label.is_binary):
             seen = self._labels[label.name]
             cut = 1 if label.positive_from is None else label.positive_from
@@ -136,24 +165,28 @@ class DataStatistics:
                     f"every row counts as {int(seen.lowest >= cut)}. Check --label and "
                     "--positive-from."
                 )
-        dense = [column for name in self._moments if (column := self._dense(name))]
+        dense = [column for name in self._moments for column in self._dense(name)]
+        dense_names, features = dict.fromkeys(column.name for column in dense), set[str]()
         sparse: list[Sparse] = []
         for name, ids in self._ids.items():
             if why := name in self.roles.tentative and self._why_not_sparse(ids):
-                if all(column.name != name for column in dense):
+                if name not in dense_names:
                     self.roles.ignored.setdefault(name, why)
                 continue
             feature = re.sub(r"[./\\\0]", "_", match_key(name))
-            while any(feature == column.feature for column in sparse):
+            while feature in features:
                 feature += "_"
+            features.add(feature)
             rows = table_rows or (None if growing else _table_size(ids.distinct()))
             sparse.append(Sparse(name, feature, rows, ids.differ_in_zeros()))
         if not (dense or sparse):
             left_out = ", ".join(f"{name} ({why})" for name, why in self.roles.ignored.items())
             raise DataError(
                 f"No column is left to learn from{left_out and ': '}{left_out}. Name some with "
-                "--dense or --sparse."
+                "--dense or --sparse." + "".join(f" {note}." for note in self.roles.notes)
             )
+        inputs = list(dict.fromkeys([*dense_names, *(column.name for column in sparse)]))
+        self.roles.notes = (*self._leak_warnings(labels, inputs), *self.roles.notes)
         return Encoding(tuple(columns), tuple(labels), tuple(dense), tuple(sparse))
 
     def _label(self, name: str, positive_from: float | None, binary: bool) -> Label:
@@ -171,12 +204,23 @@ class DataStatistics:
             positive_from = 4 if seen.highest <= 5 else 8
         return Label(name, positive_from is not None, positive_from)
 
-    def _dense(self, name: str) -> Dense | None:
-        count, mean, squares = self._moments[name].tolist()
-        if name in self.roles.tentative and not squares and count in (0, self._rows):
+    def _dense(self, name: str) -> list[Dense]:
+        """Return the column's `Dense`, or one for each element, or none if it is constant."""
+        moments, is_vector = self._moments[name].tolist(), name in self.roles.widths
+        is_constant = all(not squares and n in (0, self._rows) for n, _, squares in moments)
+        if name in self.roles.tentative and is_constant:
             self.roles.ignored[name] = "constant"
-            return None
-        return Dense(name, mean, math.sqrt(squares / count) if squares else 1, count < self._rows)
+            return []
+        return [
+            Dense(
+                name,
+                mean,
+                math.sqrt(squares / count) if squares else 1,
+                count < self._rows,
+                at if is_vector else None,
+            )
+            for at, (count, mean, squares) in enumerate(moments)
+        ]
 
     def _why_not_sparse(self, ids: _DistinctIds) -> str:
         """Return why a table could learn nothing from these ids, or ""."""

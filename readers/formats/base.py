@@ -1,15 +1,27 @@
 """The interface of a file format."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..cells.notation import MISSING
 from ..errors import DataError
 
 MAX_COLUMNS = 4096
 SAMPLE_ROWS = 2000
 """How many of a file's first rows are used to infer its decimal mark and its layout."""
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user has said of the files. The attributes are arguments of `open_data`."""
+
+    encoding: str | None = None
+    decimal: str | None = None
+    separator: str | None = None
+    bag_separator: str | None = None
+    missing: frozenset[str] = MISSING
 
 
 @dataclass(frozen=True)
@@ -39,7 +51,8 @@ class TableFile:
         has_rows: Whether there is a row.
         decimal_mark: See Note [Decimal marks].
         notes: What was skipped or assumed, to be shown to the user.
-        sample: The first cells of each column, as text. The first pass empties it.
+        sample: The first cells of each column, as text. It is emptied once they have names.
+        types: The kinds of columns that the file declares, by RecBole's names for them.
     """
 
     path: Path
@@ -49,6 +62,7 @@ class TableFile:
     decimal_mark: str
     notes: list[str]
     sample: list[list[str]]
+    types: Mapping[str, str] = {}
 
     def __init__(self, path: Path) -> None:
         self.path, self.notes, self._stamp = path, [], _stamp(path)
@@ -62,6 +76,25 @@ class TableFile:
         """
         raise NotImplementedError
 
+    def note(self, text: str) -> None:
+        """Add a note, once however often the file is read."""
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_windows_text(self) -> None:
+        self.note(
+            f"{self.path} is not UTF-8, and is read as Windows-1252. If not, pass --encoding."
+        )
+
+    def require(self, names: Sequence[str]) -> None:
+        """Raise `DataError` if the file lacks one of these columns."""
+        own = dict.fromkeys(filter(None, self.names))
+        for name in (name for name in names if name not in own):
+            raise DataError(
+                f"{self.path} lacks the column {name}. It has {', '.join(list(own)[:12])}"
+                f"{', ...' * (len(own) > 12)}."
+            )
+
     def mark_points_ambiguous(self) -> None:
         """Treat 1.382 as ambiguous, unless this file shows its decimal mark.
 
@@ -72,6 +105,21 @@ class TableFile:
         """Raise `DataError` if the file's size or time has changed since it was opened."""
         if not self.path.is_file() or _stamp(self.path) != self._stamp:
             raise DataError(f"{self.path} has changed since it was first read. Start again.")
+
+
+class EmptyFile(TableFile):
+    """A file with nothing in it, as Spark writes for an empty part."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.names, self.has_header, self.has_rows, self.decimal_mark = [], False, False, ""
+        self.note(f"{path} is empty")
+
+    def blocks(self, names: Sequence[str], addresses: Iterable[Any] | None) -> Iterator[Block]:
+        return iter(())
+
+    def require(self, names: Sequence[str]) -> None:
+        """No row lacks anything."""
 
 
 def _stamp(path: Path) -> tuple[int, int]:

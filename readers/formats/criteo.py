@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import DataError, quoted
 from . import byte_stream
+from .base import ReadOptions
 from .decoding import to_clean_utf8
 from .dialect import SEPARATORS, Dialect, Record, split_records
 from .layouts import CATEGORIES, COUNTS, CRITEO
@@ -43,7 +44,9 @@ def _records(path: Path) -> Iterator[Record]:
             lines = to_clean_utf8(block)[0].split(b"\n")
             for number, line in enumerate(lines, first_line):
                 if line.strip(_FILLER):
-                    file = file or TextFile(path, _dialect(number, line.decode()), sample_rows=0)
+                    file = file or TextFile(
+                        path, _dialect(number, line.decode()), ReadOptions(), sample_rows=0
+                    )
                     try:
                         yield from file.records(number, line)
                     except DataError as error:

@@ -1,8 +1,8 @@
-"""CSV, TSV and `::` files. PyArrow parses each block, and Python's `csv` any irregular one."""
+"""Text with separated cells. PyArrow parses each block, and Python's `csv` any irregular one."""
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +15,21 @@ from ..cells.notation import MISSING
 from ..cells.numbers import decimal_mark, string_buffers, values_by_mark
 from ..errors import DataError, quoted
 from . import byte_stream
-from .base import SAMPLE_ROWS, Block, TableFile
-from .byte_stream import MAX_LINE_BYTES
+from .base import SAMPLE_ROWS, Block, ReadOptions, TableFile
+from .byte_stream import Address
 from .decoding import to_clean_utf8
 from .dialect import (
     UNIT_SEPARATOR,
     Dialect,
     Record,
     column_name,
-    detect_dialect,
     header_key,
+    is_long,
     split_records,
 )
+from .short_rows import ShortRows, may_be_row, wrong_width
 
 _TOTALS = {"total", "totals", "grand total", "sum"}
-
-
-def read_dialect(
-    path: Path, encoding: str | None, known: Collection[str], has_expected_columns: bool
-) -> Dialect:
-    """Read the start of a text file, and pass its whole lines to `detect_dialect`."""
-    with byte_stream.open_stream(path, encoding) as stream:
-        start = stream.read(MAX_LINE_BYTES + 3)
-    lines = to_clean_utf8(start)[0].decode()
-    if len(start) > MAX_LINE_BYTES + 2 and "\n" not in lines:
-        raise DataError(f"{path}, line 1: the line is longer than {MAX_LINE_BYTES:,} bytes.")
-    whole = lines[: lines.rindex("\n")] if len(start) > MAX_LINE_BYTES + 2 else lines
-    return detect_dialect(whole, path, known, has_expected_columns)
 
 
 class TextFile(TableFile):
@@ -49,22 +37,22 @@ class TextFile(TableFile):
 
     Args:
         path: The file.
-        dialect: Its separator and header, given or from `read_dialect`.
-        encoding: Its character encoding, if the user has named one.
-        decimal: Its decimal mark, or None to infer it from the sample.
+        dialect: Its separator and header, given or from `detect_dialect`.
+        options: What the user has said of it. Without a decimal mark, the sample gives one.
         sample_rows: How many rows to read now, as the sample.
     """
+
+    _has_empty_ends = False
 
     def __init__(
         self,
         path: Path,
         dialect: Dialect,
-        encoding: str | None = None,
-        decimal: str | None = None,
+        options: ReadOptions,
         sample_rows: int = SAMPLE_ROWS,
     ) -> None:
         super().__init__(path)
-        self._dialect, self._encoding = dialect, encoding
+        self._dialect, self._encoding = dialect, options.encoding
         self._repeated = {header_key(cells) for _, cells in dialect.above}
         self._has_repeats = False
         self.has_header = dialect.header is not None
@@ -73,11 +61,17 @@ class TextFile(TableFile):
             self.notes.append(
                 f"{path}, line {line} is no row of the table: {quoted(' '.join(cells).strip())}"
             )
-        rows = [cells for _, cells in itertools.islice(self._first_records(), sample_rows)]
+        if dialect.has_row_names:
+            self.note(f"{path}: the header is one cell short, so each row's first cell is its name")
+        short = ShortRows()
+        rows = [cells for _, cells in itertools.islice(self._first_records(short), sample_rows)]
+        self._has_empty_ends = sum(not cells[dialect.width - 1] for cells in rows) > short.count
         self.sample = [[cells[at] for cells in rows] for at in range(dialect.width)]
         self.has_rows = bool(rows)
         self._totals = _TOTALS - {column_name(cells[0]) for cells in rows[:-1]}
-        self.decimal_mark = decimal or decimal_mark(self.sample)
+        self.decimal_mark = options.decimal or decimal_mark(
+            self.sample, options.missing | MISSING, options.bag_separator
+        )
         if self.decimal_mark == "?" and dialect.separator == ",":
             self.decimal_mark = "."  # whoever writes 1.382 for 1382 separates with semicolons
 
@@ -85,57 +79,64 @@ class TextFile(TableFile):
         if not self.decimal_mark and self._dialect.separator != ",":
             self.decimal_mark = "?"
 
-    def _first_records(self) -> Iterator[Record]:
+    def _first_records(self, short: ShortRows) -> Iterator[Record]:
         with byte_stream.open_stream(self.path, self._encoding) as stream:
             for line, block in byte_stream.split_blocks(stream, self.path, self._dialect.separator):
-                yield from self.records(*self._without_preamble(line, block))
+                yield from self.records(*self._without_preamble(line, block), short)
 
     def blocks(self, names: Sequence[str], addresses: Iterable[Any] | None) -> Iterator[Block]:
         self.check_unchanged()
-        with byte_stream.open_stream(self.path, self._encoding) as stream:
-            if addresses is not None:
-                position = 0
-                for offset, size, line in addresses:
-                    byte_stream.skip(stream, offset - position)
-                    position = offset + size
-                    yield self._parse(names, offset, line, stream.read(size))
-                return
-            offset = 0
-            for line, block in byte_stream.split_blocks(stream, self.path, self._dialect.separator):
-                yield self._parse(names, offset, line, block)
-                offset += len(block)
+        width, separator = self._dialect.width, self._dialect.separator
+        parts = byte_stream.read_blocks(self.path, self._encoding, addresses, width, separator)
+        short, rows = ShortRows(), 0
+        # One block ahead, so that a file that was cut is refused before its last row is used.
+        following = next(parts, None)
+        while following:
+            (address, data), following = following, next(parts, None)
+            block = self._parse(names, address, data, short)
+            rows += block.rows
+            if addresses is None and following is None:
+                is_ended = data.rstrip(b" \x1a").endswith((b"\n", b"\r"))
+                for note in short.verdict(self.path, width, rows, is_ended, self._has_empty_ends):
+                    self.note(note)
+            yield block
 
     def _without_preamble(self, line: int, block: bytes) -> tuple[int, bytes]:
         """Clean a block, and drop the lines above the first row. Return its new first line too."""
         block, is_windows = to_clean_utf8(block)
-        note = f"{self.path} is not UTF-8, and is read as Windows-1252. If not, pass --encoding."
-        if is_windows and note not in self.notes:
-            self.notes.append(note)
+        if is_windows:
+            self.note_windows_text()
         if (above := self._dialect.first_line - line) > 0:
             parts = block.split(b"\n", above)
             return line + above, parts[above] if len(parts) > above else b""
         return line, block
 
-    def _parse(self, names: Sequence[str], offset: int, first_line: int, data: bytes) -> Block:
-        line, block = self._without_preamble(first_line, data)
-        columns = self._parse_with_arrow(block) or self._parse_with_python(line, block)
+    def _parse(
+        self, names: Sequence[str], address: Address, data: bytes, short: ShortRows
+    ) -> Block:
+        line, block = self._without_preamble(address[2], data)
+        if columns := self._parse_with_arrow(block):
+            short.end_block(0)
+        else:
+            columns = self._parse_with_python(line, block, short)
 
         def place(row: int) -> str:
-            found = next(itertools.islice(self.records(line, block), row, None))
+            found = next(itertools.islice(self.records(line, block, ShortRows()), row, None))
             return f"{self.path}, line {found[0]}"
 
         if len(columns[0]) and column_name(columns[0][-1].as_py()).rstrip(":") in self._totals:
             raise DataError(f"{place(len(columns[0]) - 1)} holds totals, not a row. Remove it.")
         by_name = dict(zip(self.names, columns, strict=True))
         chosen = {name: by_name[name] for name in names}
-        return Block(chosen, len(columns[0]), (offset, len(data), first_line), place)
+        return Block(chosen, len(columns[0]), address, place)
 
     def _parse_with_arrow(self, block: bytes) -> list[Any] | None:
         """Return the block's columns, or None if it needs the checks of the Python parser."""
         separator, names = self._dialect.separator, list(map(str, range(self._dialect.width)))
-        has_quotes = separator != "::" and b'"' in block
-        if separator == "::":
-            block, separator = block.replace(b"::", UNIT_SEPARATOR.encode()), UNIT_SEPARATOR
+        has_quotes = not is_long(separator) and b'"' in block
+        if is_long(separator):
+            block = block.replace(separator.encode(), UNIT_SEPARATOR.encode())
+            separator = UNIT_SEPARATOR
         if (has_quotes and f'{separator} "'.encode() in block) or (
             separator == " " and (b"  " in block or b"\n " in block)
         ):
@@ -174,20 +175,26 @@ class TextFile(TableFile):
                 return False
         return True
 
-    def _parse_with_python(self, line: int, block: bytes) -> list[Any]:
+    def _parse_with_python(self, line: int, block: bytes, short: ShortRows) -> list[Any]:
         note = f"{self.path}: rows with nothing but separators are left out"
         separator = re.escape(self._dialect.separator.encode())
         if note not in self.notes and re.search(rb"(?m)^(?:%s)+$" % separator, block):
             self.notes.append(note)
-        rows = [cells for _, cells in self.records(line, block)]
+        records = list(self.records(line, block, short))
+        for last_line, _ in records[-1:]:
+            short.end_block(last_line)
+        rows = [cells for _, cells in records]
         return [pa.array([r[at] for r in rows], pa.string()) for at in range(self._dialect.width)]
 
-    def records(self, first_line: int, block: bytes) -> Iterator[Record]:
+    def records(
+        self, first_line: int, block: bytes, short: ShortRows | None = None
+    ) -> Iterator[Record]:
         """Yield the rows in some lines of the file, without repeated headers.
 
         Args:
             first_line: The number of the first line.
             block: Whole lines, as `to_clean_utf8` returns them.
+            short: Counts the rows that lack their last cells. With None, those are refused.
 
         Raises:
             DataError: A row has too few or too many cells, or an unclosed quote.
@@ -211,16 +218,12 @@ class TextFile(TableFile):
                     f"{where}: the header comes again, in another order. Pass the files that were "
                     "joined here one by one."
                 )
-            missing = (
-                self.names[len(cells) :] if found.header else ["?"] * (found.width - len(cells))
-            )
-            if any(missing) or any(cell.strip() for cell in cells[found.width :]):
-                cause = "it was cut short, or is no row" if missing else "a cell lacks its quotes"
-                raise DataError(
-                    f"{where}: found {len(cells)} columns, not {found.width}. It may be that "
-                    f"{cause}. Mend or remove it."
-                )
-            yield line, [*cells, *[""] * len(missing)]
+            lacks = len(cells) < found.width and (not found.header or any(self.names[len(cells) :]))
+            if lacks and short is not None and may_be_row(cells, found):
+                short.add((line, cells))
+            elif lacks or any(cell.strip() for cell in cells[found.width :]):
+                raise wrong_width(self.path, (line, cells), found.width)
+            yield line, [*cells, *[""] * (found.width - len(cells))]
 
     def _has_unclosed_quote(self, cells: list[str]) -> bool:
         """Whether a quoted cell of several lines holds what looks like further rows."""

@@ -10,7 +10,7 @@ from ..cells.texts import as_text, is_list, is_number
 from ..errors import DataError
 from .base import MAX_COLUMNS, SAMPLE_ROWS, Block, TableFile
 from .byte_stream import MAX_LINE_BYTES
-from .dialect import column_name
+from .dialect import UNNAMED, column_name
 
 BLOCK_ROWS = 8192
 MAX_CELL_BYTES = MAX_LINE_BYTES
@@ -42,6 +42,8 @@ class TypedFile(TableFile):
     def _take_sample(self) -> None:
         """Fill `sample`. Only unnamed columns need one, and it is most of a small table's cost."""
         self.sample = [[] for _ in self.names]
+        if self.has_header and not any(map(UNNAMED.fullmatch, self.names)):
+            return
         names, self.names = self.names, list(map(str, range(len(self.names))))  # all distinct
         for block in self.blocks(self.names, None):
             for name, cells in zip(self.names, self.sample, strict=True):

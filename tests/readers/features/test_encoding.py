@@ -104,8 +104,8 @@ def test_other_files_get_the_same_encoding(tmp_path):
             open_data(path, like=like)
     with pytest.raises(DataError, match="line 2, column label: the label is 3, where training"):
         open_data(write(tmp_path / "odd", frame.assign(label=3).to_csv(index=False)), like=like)
-    with pytest.raises(DataError, match="format version 2"):
-        Encoding.from_dict({**like.to_dict(), "format_version": 2})
+    with pytest.raises(DataError, match="format version 3"):
+        Encoding.from_dict({**like.to_dict(), "format_version": 3})
 
 
 def test_paths(tmp_path):
