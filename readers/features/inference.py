@@ -185,7 +185,7 @@ class Inference:
                 f"{name}: a cell such as {quoted(next(c for c in examples if mark in c))} is taken "
                 f"as one id. If it is a bag, pass --bag-separator {hidden_bags.FLAG_VALUES[mark]}",
             )
-        if survey.doubtful_words and any(cell.isalpha() for cell in examples):
+        if survey.doubtful_words and any(not re.search(r"\d", cell) for cell in examples):
             word = min(survey.doubtful_words)
             roles.notes += (
                 f"{name}: {word} counts as an empty cell. If it is a value, pass --missing with "

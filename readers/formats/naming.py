@@ -69,7 +69,9 @@ def _match_by_position(file: TableFile, like: Sequence[Sequence[str]]) -> bool:
     if not is_foreign and numbering_prefix(like[0]) is None:
         return False
     if order is None:
-        if len(names) < len(like[-1]) and list(like[0][: len(names)]) != list(like[-1][: len(names)]):
+        if len(names) < len(like[-1]) and list(like[0][: len(names)]) != list(
+            like[-1][: len(names)]
+        ):
             raise DataError(
                 f"{file.path} has {len(names)} numbered columns, and {len(like[0])} are expected, "
                 "so it is not clear which are missing. Give it all columns, or all but the label."

@@ -10,9 +10,10 @@ from .dialect import Dialect, Record
 def wrong_width(path: Path, record: Record, width: int) -> DataError:
     line, cells = record
     cause = "it was cut short, or is no row" if len(cells) < width else "a cell lacks its quotes"
+    other_mark = ", or pass --separator with the mark between the cells" * (width == 1)
     return DataError(
         f"{path}, line {line}: found {len(cells)} columns, not {width}. It may be that {cause}. "
-        "Mend or remove it."
+        f"Mend or remove it{other_mark}."
     )
 
 
