@@ -160,11 +160,11 @@ def detect_dialect(
     place, start = _find_header(rows, width, numeric, known, has_expected_columns, missing)
     header, has_row_names = None if place is None else rows[place][1], False
     whole = [cells for _, cells in rows[start:] if len(cells) == width]
-    if header is not None and len(header) == width - 1 and any(each[-1].strip() for each in whole):
-        is_usual = 2 * len(whole) > len(rows) - start
-        if not is_usual:  # the header is right, and the longer rows are reported
+    names = _without_empty_end(header) if header and len(header) == width - 1 else []
+    if header and names and any(each[len(names)].strip() for each in whole):
+        if 2 * len(whole) <= len(rows) - start:  # the header is right: report the longer rows
             width, numeric = width - 1, [at for at in numeric if at < width - 1]
-        elif has_row_names := _has_row_names(header, whole, known, path):
+        elif has_row_names := _has_row_names(names, whole, known, path):
             header = ["", *header]
     if header is not None and _is_numbered(header) and header[0].strip() and _are_small(body):
         raise DataError(
@@ -231,6 +231,10 @@ def _usual_width(rows: list[Record]) -> tuple[int, float]:
 def _is_numeric(cells: list[str], missing: frozenset[str]) -> bool:
     filled = [cell for cell in cells[:20] if cell.strip() not in missing]
     return 2 * sum(bool(values_by_mark(cell)) for cell in filled) > len(filled)
+
+
+def _without_empty_end(cells: list[str]) -> list[str]:
+    return cells[: max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
 def _has_row_names(header: list[str], rows: list[list[str]], known: set[str], path: Path) -> bool:

@@ -1,6 +1,7 @@
 """JSON Lines: an object on each line. PyArrow parses a block, and Python's `json` an odd one."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -21,9 +22,8 @@ _EXACT_FLOATS = 2.0**53
 
 
 def is_json_lines(start: str) -> bool:
-    """Tell JSON Lines by the start of a file."""
-    line = start.lstrip().partition("\n")[0].strip()
-    return line.startswith("{") and line[1:].lstrip().startswith(('"', "}"))
+    """Tell JSON Lines by the start of a file. A remark above it is then reported as one."""
+    return bool(re.match(r'\s*(?:(?:#|//|```).*\n\s*){0,9}\{[ \t]*["}]', start))
 
 
 class JsonLinesFile(TypedFile):
@@ -100,8 +100,8 @@ class JsonLinesFile(TypedFile):
                 row = None
             if not isinstance(row, dict):
                 raise DataError(
-                    f"{self.path}, line {number}: {quoted(line.decode())} is no JSON object. It "
-                    "may have been cut short. Put one whole object on each line."
+                    f"{self.path}, line {number}: {quoted(line.decode())} is no JSON object. "
+                    "Put one whole object on each line, and nothing else."
                 )
         keys = dict.fromkeys(key for row in rows for key in row) or {"": None}
         return pa.table({key: _column([row.get(key) for row in rows]) for key in keys})

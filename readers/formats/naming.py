@@ -50,13 +50,13 @@ def _name_the_unnamed(file: TableFile) -> None:
 
 def _take_types(file: TableFile, known: Collection[str]) -> None:
     """Move the types of RecBole's header from the names to `file.types`."""
-    typed = list(filter(None, file.names))
-    if all(without_type(name) not in (name, "") for name in typed):
+    typed = [name for name in file.names if without_type(name) not in (name, "")]
+    if 2 * len(typed) > sum(map(bool, file.names)):
         # Runs and programs of the first release know the columns by their whole names.
-        if set(known).isdisjoint(typed):
-            file.names = list(map(without_type, file.names))
-        kinds = (name.rpartition(":")[2] for name in typed)
-        file.types = dict(zip(filter(None, file.names), kinds, strict=True))
+        keeps_types = not set(known).isdisjoint(typed)
+        plain = {name: name if keeps_types else without_type(name) for name in typed}
+        file.names = [plain.get(name, name) for name in file.names]
+        file.types = {plain[name]: name.rpartition(":")[2] for name in typed}
 
 
 def _match_by_position(file: TableFile, like: Sequence[Sequence[str]]) -> bool:

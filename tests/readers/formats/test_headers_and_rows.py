@@ -49,6 +49,8 @@ def test_a_short_header_stands_over_row_names(name, tmp_path):
         write(tmp_path / "b", "mobile,clicked,shop\n" + "".join(rows))
     )
     assert "first cell is its name" in str(data)
+    ended = ("mobile,clicked,shop\n" + named).replace("\n", ",\n")
+    assert contents(write(tmp_path / "c", ended)) == contents(data)
 
 
 def test_a_short_header_may_lack_its_last_name_or_be_unclear(tmp_path):
@@ -94,6 +96,8 @@ def test_recboles_types_give_the_roles(tmp_path):
     options = {"dense": ["level", "v"], "sparse": ["user_id", "item_id", "seen"]}
     assert contents(data) == contents(plain, **options) == contents(path, like=data.encoding)
     assert "timestamp (a time)" in str(data)
+    added = write(tmp_path / "added", text.replace("\n", "\tweb\n"))
+    assert contents(added) == contents(data)
     typed = open_data(path, label="rating:float", positive_from=4).encoding
     assert contents(path, like=typed)[1] == [1, 0]
 

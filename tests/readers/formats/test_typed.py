@@ -162,3 +162,8 @@ def test_a_bad_json_line(line, message, tmp_path):
     text = '{"label": 1, "user": "a"}\n\n{"label": 0, "user": "b"}\n' + line
     with pytest.raises(DataError, match=message):
         open_data(write(tmp_path / "log", text))
+
+
+def test_a_remark_above_json_lines(tmp_path):
+    with pytest.raises(DataError, match="line 1: '# May' is no JSON object"):
+        open_data(write(tmp_path / "log", '# May\n{"label": 1, "user": "a"}\n'))
