@@ -10,6 +10,7 @@ import bisect
 import logging
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -103,8 +104,9 @@ class Batches:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_holdout" not in state:  # a pickle of the first release
-            self._holdout = EvenHoldout(float(state["_share"]))
+        if not hasattr(self, "_holdout"):  # a pickle of the first release
+            self._share: Fraction
+            self._holdout = EvenHoldout(float(self._share))
             self._split, self._cache_bytes = [], _CACHE_BYTES
 
     def __len__(self) -> int:

@@ -157,6 +157,8 @@ def detect_dialect(
     body = [cells for _, cells in rows[len(rows) // 2 :] if len(cells) == width]
     body = body or [cells for _, cells in rows[1:] if len(cells) == width]
     numeric = [at for at in range(width) if _is_numeric([cells[at] for cells in body], missing)]
+    if _counts_from_one(rows[0][1], body):
+        return Dialect(separator, width, numeric, None, rows[0][0] + 1, rows[:1], [])
     place, start = _find_header(rows, width, numeric, known, has_expected_columns, missing)
     header, has_row_names = None if place is None else rows[place][1], False
     whole = [cells for _, cells in rows[start:] if len(cells) == width]
@@ -264,6 +266,19 @@ def _has_row_names(header: list[str], rows: list[list[str]], known: set[str], pa
     raise DataError(
         f"{path}: the header has {len(header)} names, and the rows have {len(header) + 1} cells. "
         "Add the name that is missing."
+    )
+
+
+def _counts_from_one(cells: list[str], body: list[list[str]]) -> bool:
+    """Whether a first line is 1, 2, 3, ... and no row, since it stands over a column of words."""
+    if len(cells) < 3 or [cell.strip() for cell in cells] != [
+        str(n + 1) for n in range(len(cells))
+    ]:
+        return False
+    columns = list(zip(*body, strict=True))
+    return len(columns) == len(cells) and any(
+        all(cell.strip() not in MISSING and not values_by_mark(cell) for cell in column)
+        for column in columns
     )
 
 

@@ -18,7 +18,9 @@ def test_a_given_separator(mark, tmp_path):
             open_data(path, **options)
 
 
-@pytest.mark.parametrize(("prefix", "first"), [("_", 1), ("_c", 0), ("V", 1), ("column", 0)])
+@pytest.mark.parametrize(
+    ("prefix", "first"), [("_", 1), ("_c", 0), ("V", 1), ("column", 0), ("", 1)]
+)
 def test_numbered_headers_match_by_position(prefix, first, tmp_path):
     def saved(name, rows):
         header = [f"{prefix}{first + at}" for at in range(len(rows[0]))]
