@@ -31,7 +31,7 @@ def test_numbered_headers_match_by_position(prefix, first, tmp_path):
     options = {"like": data.encoding, "labelled": False}
     for kept in (rows, [row[1:] for row in rows]):
         assert contents(saved("test", kept), **options)[2:] == contents(data)[2:]
-    with pytest.raises(DataError, match="not clear which are missing"):
+    with pytest.raises(DataError, match=r"has 3 .*columns.* 5 are expected"):
         open_data(saved("test", [row[1:4] for row in rows]), **options)
 
 
