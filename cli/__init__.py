@@ -11,6 +11,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "train": ("embedline.cli.train", "train a model on a click log or on ratings"),
     "predict": ("embedline.cli.predict", "score a file with a trained model"),
+    "export": ("embedline.cli.export", "write a trained model for serving without Embedline"),
     "bench": ("embedline.bench.command", "compare the pipelines' speed and memory"),
 }
 

@@ -4,15 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..trainer.integration import (
-    OPTIONS,
-    choose_device,
-    flag,
-    parse_option,
-    predict,
-    silence_warnings,
-)
+from ..trainer.integration import choose_device, predict, silence_warnings
 from .mistakes import check_writable, reporting_mistakes
+from .run_flags import add_run_flags, given_options
 
 _FROM_TRAIN = ("imports", "encoding", "decimal", "separator", "table_dir", "device")
 
@@ -29,16 +23,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--out", metavar="CSV", help="default: standard output")
     add("--keep", metavar="A,B", default="", help="columns to copy beside the scores")
-    for name in _FROM_TRAIN:
-        option = OPTIONS[name]
-        action = "append" if option.get("repeats") else "store"
-        add(flag(name), dest=name, action=action, metavar=option["metavar"], help=option["help"])
+    add_run_flags(parser, _FROM_TRAIN)
 
 
 @reporting_mistakes
 def run(arguments: argparse.Namespace) -> None:
-    flags = {name: getattr(arguments, name) for name in _FROM_TRAIN}
-    given = {name: parse_option(name, v, flag(name)) for name, v in flags.items() if v is not None}
+    given = given_options(arguments, _FROM_TRAIN)
     out = None if arguments.out in (None, "-") else Path(arguments.out)
     if out:
         check_writable("--out", arguments.out)

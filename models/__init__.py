@@ -19,6 +19,7 @@ from .networks import DLRM, DCNv2, Output
 from .parallel.api import accelerate, make_optimizer, shard, tables_sharder
 from .parallel.compile import compile_dense
 from .parallel.fsdp import always_wrap, wrap_by_class, wrap_by_size
+from .plain import to_plain
 
 __all__ = [
     "DLRM",
@@ -45,6 +46,7 @@ __all__ = [
     "register_head",
     "shard",
     "tables_sharder",
+    "to_plain",
     "wrap_by_class",
     "wrap_by_size",
 ]

@@ -12,14 +12,17 @@ from .run.launch import choose_device, run_on_ranks, silence_warnings
 from .run.mistakes import describe_mistake, is_mistake
 from .run.prediction import predict
 from .run.training import train
+from .serving.export import PARTS, export
 
 __all__ = [
     "OPTIONS",
+    "PARTS",
     "STANDARD_OUTPUT",
     "Settings",
     "UserError",
     "choose_device",
     "describe_mistake",
+    "export",
     "flag",
     "is_mistake",
     "naming_file",
