@@ -75,12 +75,17 @@ def _check_scorable(model: nn.Module, features: Sequence[str]) -> None:
         )
 
 
+def _no_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return logits.new_zeros(())
+
+
 class Scorer(nn.Module):
     """A model of a `Batch` as a function of tensors. A saved program can take no other class."""
 
     def __init__(self, model: Any, features: Sequence[str]) -> None:
         super().__init__()
         self.model, self.features = model, list(features)
+        model.head.loss = _no_loss  # nobody reads it, and it may do what a tracer cannot follow
 
     def forward(
         self, dense: torch.Tensor, ids: torch.Tensor, lengths: torch.Tensor
@@ -92,7 +97,7 @@ class Scorer(nn.Module):
                 f"lengths must be shaped (features, rows), which is {len(self.features), rows}, "
                 f"not {tuple(lengths.shape)}."
             )
-        labels = dense.new_zeros((rows,) if tasks == 1 else (rows, tasks))  # the loss is dropped
+        labels = dense.new_zeros((rows,) if tasks == 1 else (rows, tasks))
         batch = Batch(dense, KeyedIds(self.features, ids, lengths=lengths.reshape(-1)), labels)
         scores: torch.Tensor = self.model.head.predict(self.model(batch)[1].logits)
         return scores.reshape(labels.shape)

@@ -46,7 +46,7 @@ def trace(model: Any, encoding: Encoding) -> ExportedProgram:
             _made_up_inputs(model, encoding, _TRACED_ROWS),
             dynamic_shapes={"dense": {0: rows}, "ids": {0: Dim("ids")}, "lengths": {1: rows}},
         )
-        program.graph.eliminate_dead_code()  # the loss, which ONNX need not be able to express
+        program.graph.eliminate_dead_code()  # a model's own loss, which ONNX may not express
         program.graph_module.recompile()
         _check(program, model, encoding)
     return program
@@ -103,6 +103,8 @@ def save_onnx(program: ExportedProgram, path: Path) -> None:
             dynamo=True,
             verbose=False,
         )
+    for node in converted.model.graph:
+        node.metadata_props.clear()  # stack traces, with this machine's paths
     size = sum(each.nbytes for each in program.state_dict.values())
     with naming_file(path):
         converted.save(path, external_data=size > _MOST_BYTES_IN_ONNX)
