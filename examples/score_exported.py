@@ -24,6 +24,8 @@ class Scorer:
         if files["vocabulary"]:
             known = pq.read_table(folder / files["vocabulary"]).to_pylist()
             self.keys = {(each["feature"], each["id"]): each["key"] for each in known}
+        if not files[runtime]:
+            raise ValueError(f"{folder} was exported without the part {runtime}.")
         self.run = RUNTIMES[runtime](folder / files[runtime])
 
     def score(self, rows):
@@ -41,6 +43,9 @@ class Scorer:
         values, gaps = [], []
         for column in self.about["dense"]:
             cell = row[bare(column["column"])]
+            if column["position"] is not None and cell not in self.about["missing"]:
+                numbers = re.findall(r"[^][\s,|]+", cell.replace(self.about["bag_separator"], " "))
+                cell = numbers[column["position"]] if numbers else ""
             is_empty = not cell or cell in self.about["missing"]
             x = np.float32(0 if is_empty else cell)
             scaled = (np.sign(x) * np.log1p(abs(x)) - column["mean"]) / column["scale"]
@@ -49,7 +54,11 @@ class Scorer:
         return values + gaps or [1]  # with no column of numbers, the model takes a constant
 
     def bag(self, row, column):
-        texts = map(str.strip, row[bare(column["column"])].split(self.about["bag_separator"]))
+        cell = row[bare(column["column"])]
+        texts = cell.split(self.about["bag_separator"])
+        if cell.startswith("[") and cell.endswith("]"):  # a list, as pandas prints one
+            texts = map("".join, re.findall(r"""'([^']*)'|"([^"]*)"|([^\s,]+)""", cell[1:-1]))
+        texts = map(str.strip, texts)
         ids = [(column["feature"], t) for t in texts if t and t not in self.about["missing"]]
         return [self.keys[id] if id in self.keys else hashed_key(id[1], column) for id in ids]
 

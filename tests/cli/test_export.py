@@ -29,7 +29,7 @@ Köln,a|b,0003,12.5,1
 Atlantis,new| c |newer|c,77,,0
 ,,,NA,0
 NA,b|NA,5.0,-3e4,1
-Zürich,a rather long tag,8,0,0
+Zürich,"['a rather long tag', 'd']",8,0,0
 """
 # In a process that cannot import Embedline. ONNX comes first, to show that it needs no torch.
 SERVER = """

@@ -17,13 +17,13 @@ def describe(encoding: Encoding, tasks: Sequence[str], files: dict[str, Any]) ->
         "format_version": FORMAT_VERSION,
         "files": {"torch": None, "onnx": None, "vocabulary": None, "vectors": [], **files},
         "scores": [{"name": name, "label": c.name, "task": task} for name, c, task in scores],
-        "missing": [],
-        "bag_separator": "|",
+        "missing": list(encoding.missing),
+        "bag_separator": encoding.bag_separator,
         "unknown_key": NO_ID,
         "dense": [
             {
                 "column": c.name,
-                "position": None,
+                "position": c.position,
                 "mean": c.mean,
                 "scale": c.scale,
                 "has_gaps": c.has_gaps,
