@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from embedline.cli import main
 from embedline.trainer import load_run
@@ -24,12 +25,12 @@ from tests.support.logs import clicks
 pytestmark = pytest.mark.slow
 RELEASED = ROOT / "tests/release/0346f6b"
 RAW_ROWS = """\
-city,Tags,user_id,price,clicked
-Köln,a|b,0003,12.5,1
-Atlantis,new| c |newer|c,77,,0
-,,,NA,0
-NA,b|NA,5.0,-3e4,1
-Zürich,"['a rather long tag', 'd']",8,0,0
+city,Tags,user_id,price,place
+Köln,a|b,0003,12.5,"[0.5, -2.0]"
+Atlantis,new| c |newer|c,77,,1.5 7
+,,,NA,
+NA,b|NA,5.0,-3e4,NA
+Zürich,"['a rather long tag', 'd']",8,0,0.25|3
 """
 # In a process that cannot import Embedline. ONNX comes first, to show that it needs no torch.
 SERVER = """
@@ -51,11 +52,11 @@ def command(line):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder, log = tmp_path_factory.mktemp("trained"), clicks(100)
-    log.assign(city=[*log.city[:60], *(f"rare{n}" for n in range(40))]).to_csv(
-        folder / "log.csv", index=False
-    )
+    log["city"] = [*log.city[:60], *(f"rare{n}" for n in range(40))]
+    log["stars"], log["place"] = log.index % 5, [[n / 7, -n / 3] for n in range(100)]
+    log.to_csv(folder / "log.csv", index=False)
     model = "--dim 4 --top-mlp 8 --batch-norm --dropout 0.3 --linear --table-init 0.5"
-    roles = "--dense price --sparse user_id,tags,city"
+    roles = "--label label,stars --head mmoe --dense price,place --sparse user_id,tags,city"
     assert command(f"train {folder}/log.csv --out {folder}/run --epochs 1 {model} {roles}") == 0
     return folder / "run"
 
@@ -81,7 +82,7 @@ def test_the_example_equals_predict_without_embedline(run, monkeypatch):
         assert command(f"predict {source} {job.split()[1]} --out wanted.csv") == 0
         found, wanted = pd.read_csv(job), pd.read_csv("wanted.csv")
         pd.testing.assert_frame_equal(found, wanted, rtol=0, atol=1e-5)
-        assert wanted.score.is_unique
+        assert wanted.iloc[:, 0].is_unique
 
 
 def test_each_id_with_a_row_has_its_vector(run, monkeypatch):
@@ -129,6 +130,13 @@ def test_only_an_export_is_replaced_and_only_by_a_whole_one(run, capsys):
     for target in ("out", "out/notes.txt", ".", run, run / "best/inside"):
         assert command(f"{export} {target} --overwrite") == 2
         assert "--out: " in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_does_not_abort_the_programs_writer():
+    program = torch.export.export(torch.nn.Linear(2, 2), (torch.ones(2),))
+    with pytest.raises(OSError, match="No space left"):
+        programs.save_program(program, Path("/dev/full"))
 
 
 def test_mistakes_name_their_fix(run, capsys):

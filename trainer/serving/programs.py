@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram
 from ...models import Batch, EmbeddingTables, KeyedIds, to_plain
 from ...readers import Encoding
 from ..errors import UserError
-from ..files.writing import naming_file, naming_torch_file
+from ..files.writing import naming_file
 from ..run.mistakes import is_mistake
 
 _MOST_BYTES_IN_ONNX = 1 << 30
@@ -47,10 +47,18 @@ def trace(model: Any, encoding: Encoding) -> ExportedProgram:
             _made_up_inputs(model, encoding, _TRACED_ROWS),
             dynamic_shapes={"dense": {0: rows}, "ids": {0: Dim("ids")}, "lengths": {1: rows}},
         )
+        _drop_idle_squeezes(program)
         program.graph.eliminate_dead_code()  # a model's own loss, which ONNX may not express
         program.graph_module.recompile()
         _check(program, model, encoding)
     return program
+
+
+def _drop_idle_squeezes(program: ExportedProgram) -> None:
+    """torch lets `squeeze(1)` pass over a wider axis, as in several tasks' logits. ONNX fails."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.squeeze.dim):
+        if node.meta["val"].dim() == node.args[0].meta["val"].dim():
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
 
 
 def _made_up_inputs(model: Any, encoding: Encoding, rows: int) -> tuple[torch.Tensor, ...]:
@@ -88,13 +96,34 @@ def _check(program: ExportedProgram, model: Any, encoding: Encoding) -> None:
             )
 
 
+class _FailingLate(io.FileIO):
+    """Raises a write's error only on closing. torch's archive writer would abort the process."""
+
+    _error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        rest = whole = memoryview(data).cast("B")
+        try:
+            while rest and self._error is None:
+                rest = rest[super().write(rest) :]
+        except BaseException as error:  # a full disk, or Ctrl-C
+            self._error = error
+        return len(whole)
+
+    def __exit__(self, *details: Any) -> None:
+        self.close()
+        if self._error is not None:
+            raise self._error
+
+
 def save_program(program: ExportedProgram, path: Path) -> None:
-    # Python's own file, since torch's writer hides a full disk's errno.
-    with naming_torch_file(path), open(path, "wb") as file, _quietly():
+    with naming_file(path), _FailingLate(path, "w") as file, _quietly():
         torch.export.save(program, file)
 
 
 def save_onnx(program: ExportedProgram, path: Path) -> None:
+    import onnx  # an extra
+
     fix = "To export the rest, pass --parts torch,vectors."
     with _explaining("The model cannot be written as ONNX", fix):
         converted: Any = torch.onnx.export(
@@ -104,11 +133,12 @@ def save_onnx(program: ExportedProgram, path: Path) -> None:
             dynamo=True,
             verbose=False,
         )
-    for node in converted.model.graph:
-        node.metadata_props.clear()  # stack traces, with this machine's paths
-    size = sum(each.nbytes for each in program.state_dict.values())
-    with naming_file(path):
-        converted.save(path, external_data=size > _MOST_BYTES_IN_ONNX)
+        for node in converted.model.graph:
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        size = sum(each.nbytes for each in program.state_dict.values())
+        with naming_file(path):
+            converted.save(path, external_data=size > _MOST_BYTES_IN_ONNX)
+        onnx.checker.check_model(path, full_check=True)  # the exporter may write an invalid graph
 
 
 @contextlib.contextmanager

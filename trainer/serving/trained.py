@@ -54,8 +54,14 @@ class TrainedModel:
 
         Raises:
             DataError: A column is missing, or a cell is bad.
+            TypeError: `table` is no table.
             ValueError: The model is closed.
         """
+        if isinstance(table, Sequence | os.PathLike):  # the reader would take it for files
+            raise TypeError(
+                f"Pass a pandas or Arrow table or a dict of columns, not a {type(table).__name__}."
+                " pyarrow.Table.from_pylist makes one from a list of rows."
+            )
         data = open_data(table, like=self.encoding, labelled=False, decimal=decimal)
         parts = [np.empty((0, len(self.score_names)), np.float32)]
         with self._lock:  # a pipeline attaches itself to the model

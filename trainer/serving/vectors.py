@@ -68,7 +68,7 @@ def _write_table(path: Path, tables: Any, table: Table, spellings: Path | None) 
 
 
 def _ids(tables: EmbeddingTables, table: Table, spellings: Path | None) -> Iterator[Any]:
-    """Yield blocks of `feature`, `id` and `key`: the ids with a row, or if none is known the rows."""
+    """Yield blocks of `feature`, `id` and `key`: the ids with a row, or else all rows."""
     step = min(_MOST_ROWS_PER_BLOCK, snapshot.rows_per_block(table.dim))
     grown = None if table.rows else tables.ids(table.name).numpy()
     has_spellings = False

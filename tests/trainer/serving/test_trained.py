@@ -33,6 +33,8 @@ def test_each_kind_of_table_gets_the_scores_of_the_release():
     assert model.predict(frame[:0]).shape == (0,)
     with pytest.raises(DataError, match="lacks the column price"):
         model.predict(frame.drop(columns="price"))
+    with pytest.raises(TypeError, match="dict of columns"):
+        model.predict(frame.to_dict("records"))
 
 
 @pytest.mark.slow
