@@ -50,7 +50,8 @@ class PlainTables(nn.Module):
         bags = _Bags(features)
         if not (keys := [feature for feature in self.features if feature in bags.keys]):
             raise ValueError(f"The batch lacks the features of all tables. It has {bags.keys}.")
-        groups: list[Any] = [g for g in self.groups if not g.spans.keys().isdisjoint(keys)]
+        groups: list[Any] = list(self.groups)
+        groups = [group for group in groups if not group.spans.keys().isdisjoint(keys)]
         if bags.is_uniform and all(group.pooling for group in groups):
             return _side_by_side(groups, bags, keys)
         by_key = {key: part for group in groups for key, part in group.by_key(bags).items()}
