@@ -126,10 +126,13 @@ class _ClickModel(nn.Module):
         unit = self.head._unit() if isinstance(self.head, Head) else 1.0
         if self.has_fm:
             logits = logits + unit * _sum_of_dot_products(joined, len(self.features))
+        counting = None
         if hasattr(self, "linear"):
             sums, counting = self.linear(batch)
-            return (logits + unit * sums).squeeze(1), counting
-        return logits.squeeze(1), None
+            logits = logits + unit * sums
+        # ONNX refuses to squeeze a wider axis. The tracer of TorchRec's pipelines knows no shapes.
+        is_wide = isinstance(self.head, Head) and len(self.head.tasks) > 1
+        return logits if is_wide else logits.squeeze(1), counting
 
     def _loss(self, logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if isinstance(self.head, Head):

@@ -207,7 +207,8 @@ class Batches:
             bisect.bisect_left(range(self._data.rows + 1), count, key=self._selected_before_row)
             for count in (self._start + skipped, self._start + self._mine)
         )
-        for first, rows in self._data._encoded_rows(start, end, self._cache_bytes):
+        self._cache = cache = self._data._row_cache()  # held, so that the next epoch finds it
+        for first, rows in self._data._encoded_rows(start, end, cache, self._cache_bytes):
             if self.rows < self._data.rows:
                 counts = self._selected_before(np.arange(first, first + len(rows) + 1))
                 rows = rows.filter(np.diff(counts) > 0)

@@ -13,6 +13,8 @@ Note [Pickled data]
 """
 
 import itertools
+import os
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +34,8 @@ from .formats.dialect import Dialect
 from .formats.parquet import ParquetFile
 from .formats.text import TextFile
 from .holdout import LatestHoldout
+
+_CACHES: "weakref.WeakValueDictionary[Any, RowCache]" = weakref.WeakValueDictionary()
 
 
 class _Entry(NamedTuple):
@@ -66,7 +70,6 @@ class Data:
     """
 
     checksum: int | None = None  # for a pickle of the first release, which has none
-    _cache: tuple[Encoding, RowCache] | None = None
     _latest: tuple[tuple[str, float], LatestHoldout] | None = None
 
     def __init__(
@@ -127,6 +130,27 @@ class Data:
         )
         return itertools.chain.from_iterable(zip(*block, strict=True) for block in texts)
 
+    def spellings(self) -> Iterator[dict[str, Any]]:
+        """Read the ids as the files spell them, which a table does not keep.
+
+        Returns:
+            An iterator with a dict for each block of rows. It maps each feature to an Arrow table
+            of the block's distinct ids: the text as `id`, and what a batch has for it as `key`.
+
+        Raises:
+            DataError: A file has changed since it was opened.
+        """
+        columns = self.encoding.sparse
+        for file, _, block in self._blocks([each.name for each in columns], 0, self.rows):
+            notation = notation_of(self.encoding, file.decimal_mark)
+            yield {each.feature: spellings(block, each, notation) for each in columns}
+
+    @property
+    def time_columns(self) -> list[str]:
+        """The columns that were left out because they hold a time."""
+        ignored = self._roles.ignored if self._roles else {}
+        return [name for name, why in ignored.items() if why == "a time"]
+
     def _resolve(self, columns: Sequence[str]) -> list[str]:
         """Return the names of the columns that a user means, which every file must have."""
         first = next(file for file in self._files if file.names)
@@ -148,22 +172,15 @@ class Data:
             self._latest = (name, share), LatestHoldout(share, self.rows, name, times)
         return self._latest[1]
 
-    def _spellings(self) -> Iterator[dict[str, Any]]:
-        """Yield, for each block, each feature's table of `spellings`."""
-        columns = self.encoding.sparse
-        for file, _, block in self._blocks([each.name for each in columns], 0, self.rows):
-            notation = notation_of(self.encoding, file.decimal_mark)
-            yield {each.feature: spellings(block, each, notation) for each in columns}
+    def _row_cache(self) -> RowCache:
+        """Return the cache that this process's loaders share. It goes with the last of them."""
+        return _CACHES.setdefault((self, self.encoding, os.getpid()), RowCache())
 
-    def _encoded_rows(self, start: int, end: int, cache_bytes: int) -> Iterator[tuple[int, Rows]]:
+    def _encoded_rows(
+        self, start: int, end: int, cache: RowCache, cache_bytes: int
+    ) -> Iterator[tuple[int, Rows]]:
         """Yield the rows from `start` to `end` by block, each with the number of its first row."""
-        if (
-            self._cache is None
-            or self._cache[0] is not self.encoding
-            or self._cache[1].is_inherited
-        ):
-            self._cache = self.encoding, RowCache()
-        (encoding, cache), entries = self._cache, self._entries(start, end)
+        encoding, entries = self.encoding, self._entries(start, end)
         are_cached = [entry.first_row in cache for entry in entries]
         parsed = self._read(
             self._names, [e for e, c in zip(entries, are_cached, strict=True) if not c]

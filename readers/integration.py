@@ -3,32 +3,13 @@
 This is no interface for users, and it may change in any release. Importing it needs no PyArrow.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .formats.paths import expand
 
-if TYPE_CHECKING:
-    from .data import Data
-
-__all__ = ["expand", "read_criteo_rows", "spellings", "unused_time_columns"]
-
-
-def spellings(data: "Data") -> Iterator[dict[str, Any]]:
-    """Yield, for each block and feature, an Arrow table of the distinct ids.
-
-    Its column `id` has the text as in the file, and `key` has the id that a batch holds.
-    """
-    return data._spellings()
-
-
-def unused_time_columns(data: "Data") -> list[str]:
-    """Return the columns that were left out because they hold a time."""
-    ignored = data._roles.ignored if data._roles else {}
-    return [name for name, why in ignored.items() if why == "a time"]
+__all__ = ["expand", "read_criteo_rows"]
 
 
 def read_criteo_rows(path: str | Path, max_rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ Both get their rows ready in memory, as numbers in an exact vocabulary.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -122,7 +122,10 @@ class PlainDCNv2(nn.Module):
     def epochs(self, train: Examples, valid: Examples) -> Iterator[float]:
         """Train, and yield each epoch's validation AUC."""
         dense = [each for each in self.parameters() if each is not self.table.weight]
-        groups = [{"params": [self.table.weight], "weight_decay": _TABLE_DECAY}, {"params": dense}]
+        groups: Any = [
+            {"params": [self.table.weight], "weight_decay": _TABLE_DECAY},
+            {"params": dense},
+        ]
         optimizer, best, since_best = torch.optim.Adam(groups, _RATE), 0.0, 0
         batches = -(-len(train.labels) // _BATCH_SIZE)
         for _ in range(_MOST_EPOCHS):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import torch
 from pyarrow import csv
 
-from ...readers import Batches, Data, DataError, open_data
+from ...readers import Batches, DataError, open_data
 from ..measuring.meters import PeakMemory
 from ..reporting.report import mib
 from ..settings import BenchError, Settings
@@ -70,19 +70,20 @@ def _measure(path: Path, settings: Settings) -> dict[str, Any]:
         with csv.open_csv(path, reading, csv.ParseOptions(delimiter="\t")) as reader:
             return sum(map(len, reader))
 
-    def epoch(data: Data, **options: Any) -> int:
-        batches = Batches(data, settings.workload.batch_size, shuffle_rows=_SHUFFLE_ROWS, **options)
+    def epoch(batches: Batches) -> int:
         return sum(len(batch.labels) for batch in batches)
 
-    data, uncached = open_data(path), open_data(path)
+    data, size = open_data(path), settings.workload.batch_size
+    cached = Batches(data, size, shuffle_rows=_SHUFFLE_ROWS)
+    uncached = Batches(open_data(path), size, shuffle_rows=_SHUFFLE_ROWS, cache_bytes=0)
     next(iter(Batches(data, 1)))  # loads the kernels
     meter = PeakMemory(torch.device("cpu"))
     meter.mark()
-    counts = {data.rows, epoch(data)}
+    counts = {data.rows, epoch(cached)}
     meter.mark()
     contenders: dict[str, Callable[[], int]] = {
-        "pyarrow": bare, "batches": lambda: epoch(uncached, cache_bytes=0),
-        "later_epoch": lambda: epoch(data), "first_pass": lambda: open_data(path).rows,
+        "pyarrow": bare, "batches": lambda: epoch(uncached),
+        "later_epoch": lambda: epoch(cached), "first_pass": lambda: open_data(path).rows,
     }  # fmt: skip
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(settings.rounds):

@@ -23,18 +23,13 @@ class RowCache:
     """
 
     def __init__(self) -> None:
-        self._process, self._lock, self._is_broken = os.getpid(), threading.Lock(), False
+        self._lock, self._is_broken = threading.Lock(), False
         self._file: IO[bytes] | None = None
         self._places: dict[Hashable, tuple[int, list[tuple[tuple[int, ...], Any]]]] = {}
         self._size = self._room = 0
 
     def __reduce__(self) -> Any:
         return RowCache, ()
-
-    @property
-    def is_inherited(self) -> bool:
-        """Whether a fork has made this copy, which shares its file with the original."""
-        return self._process != os.getpid()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._places

@@ -297,7 +297,20 @@ def test_quality_with_no_flags(criteo_file, name, target):
     assert train(file=str(criteo_file.parents[1] / name))["valid"]["auc"] >= target
 
 
-@pytest.mark.parametrize("name", ["training", "assembly", "prediction", "launch", "run_folder"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "assembly",
+        "divergence",
+        "epochs",
+        "launch",
+        "prediction",
+        "reading",
+        "run_folder",
+        "training",
+        "vocabulary",
+    ],
+)
 def test_the_trainer_uses_only_public_names(name):
     """So these files can serve as an example of a user's own training program."""
     tree, theirs = ast.parse((ROOT / f"trainer/run/{name}.py").read_text()), set()

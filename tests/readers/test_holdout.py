@@ -55,8 +55,12 @@ def test_later_epochs_parse_only_what_the_cache_lacks(room, tmp_path, monkeypatc
     monkeypatch.setattr(TextFile, "_parse", lambda *given: parsed.append(1) or parse(*given))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("gone" * (room == "no folder"))))
     size = {"some": 1500, "none": 0}.get(room, 1 << 20)
-    assert rows_of(data, cache_bytes=size) == list(range(100))
+    first = Batches(data, 100, cache_bytes=size)
+    assert [batch.labels.tolist() for batch in first] == [list(range(100))]
     blocks = len(parsed)
     assert rows_of(data, cache_bytes=size) == list(range(100))
     assert len(parsed) - blocks in {"all": [0], "some": range(1, blocks)}.get(room, [blocks])
     assert [path.name for path in tmp_path.iterdir()] == ["log"]
+    del first  # the cache goes with the last loader
+    parsed.clear()
+    assert rows_of(data, cache_bytes=size) == list(range(100)) and len(parsed) == blocks

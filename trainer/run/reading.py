@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ...readers import Batches, Data, Encoding, open_data
-from ...readers.integration import unused_time_columns
 from ..errors import UserError
 from ..options.settings import Settings
 from . import assembly, run_folder
@@ -54,7 +53,7 @@ def open_files(settings: Settings, say: Callable[[object], None]) -> Files:
         run_folder.check_same_data(Path(settings.out), data, valid)
     if settings.split_by:
         _loader(settings, data, 1)  # it finds the latest rows, once for all ranks
-    elif _holdout(settings) and (times := unused_time_columns(data)):
+    elif _holdout(settings) and (times := data.time_columns):
         say(
             f"  note: the validation rows are from all periods, which flatters the metrics. To "
             f"validate on the latest rows, pass --split-by {times[0]}"

@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ...readers import Data
-from ...readers.integration import spellings
 from ..errors import UserError
 from ..files.writing import replacing
 
@@ -32,7 +31,7 @@ def collect(data: Data, earlier: Path | None = None) -> dict[str, Any]:
     if earlier is not None and (earlier / NAME).exists():
         for column in data.encoding.sparse:
             parts[column.feature].append(read(earlier, column.feature))
-    for block in spellings(data):
+    for block in data.spellings():
         for feature, table in block.items():
             (own := parts[feature]).append(table)
             if sum(map(len, own)) > max(_LEAST_TO_MERGE, 2 * len(own[0])):

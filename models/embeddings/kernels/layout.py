@@ -238,7 +238,8 @@ def _first_outside(ids: Any, starts: Any, ends: Any, rows: Any) -> tuple[int, in
     for at in range(len(rows)):
         if rows[at] == ANY_ID:
             continue
-        part, limit, outside = ids[starts[at] : ends[at]], np.uint64(rows[at]), np.False_
+        part, limit = ids[starts[at] : ends[at]], np.uint64(rows[at])
+        outside: Any = False
         for position in range(len(part)):  # no early exit, so that it vectorises
             outside |= np.uint64(np.int64(part[position])) >= limit
         if outside:

@@ -3,7 +3,6 @@
 import pytest
 
 from embedline.readers import open_data
-from embedline.readers.integration import spellings, unused_time_columns
 from tests.support.logs import contents, reference_hash
 
 
@@ -17,7 +16,7 @@ from tests.support.logs import contents, reference_hash
 )
 def test_each_id_has_its_text_and_its_whole_hash(cells, options, texts):
     data = open_data({"label": [0, 1, 0], "x": cells}, growing=True, **options)
-    (block,) = spellings(data)
+    (block,) = data.spellings()
     keys = dict(zip(*block["x"].to_pydict().values(), strict=True))
     assert {text: key % 2**64 for text, key in keys.items()} == {
         t: reference_hash(t) for t in texts
@@ -27,4 +26,4 @@ def test_each_id_has_its_text_and_its_whole_hash(cells, options, texts):
 
 def test_a_time_is_known_by_its_name_or_its_cells():
     table = {"label": [0, 1], "x": ["a", "b"], "ts": [1, 2], "when": ["2024-05-01", "2024-05-02"]}
-    assert unused_time_columns(open_data(table)) == ["ts", "when"]
+    assert open_data(table).time_columns == ["ts", "when"]
