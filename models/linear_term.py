@@ -22,6 +22,10 @@ from .embeddings.optimizers import TableOptimizer
 
 _USUAL_LOG_COUNT = 2
 """It is subtracted, so that a count's weight does not move the bias."""
+_FEATURES_AT_FULL_STEP = 8
+"""Each feature's step would remove the whole error by itself, so many together overshoot."""
+_DENSE_GAIN = 5
+"""Adam moves a weight by about its rate a step, which is too slow for these on a small file."""
 
 
 class LinearTerm(nn.Module):
@@ -48,7 +52,8 @@ class LinearTerm(nn.Module):
         self.features = [feature for table in tables for feature in table.features]
         penalty = len(self.features)
         self._count_unit = math.sqrt(penalty)
-        optimizer = TableOptimizer("sc_adagrad", 1 / rows, eps=penalty / rows**2)
+        self._step = step = min(1.0, _FEATURES_AT_FULL_STEP / len(self.features))
+        optimizer = TableOptimizer("sc_adagrad", step / rows, eps=step * penalty / rows**2)
         self.tables = EmbeddingTables(twins, optimizer)
         self.dense = nn.Linear(dense_features + len(self.features), tasks, bias=False)
         nn.init.zeros_(self.dense.weight)
@@ -59,5 +64,6 @@ class LinearTerm(nn.Module):
         rows = torch.stack([by_feature[name] for name in self.features], dim=1)
         log_counts = rows[:, :, -1] * self._count_unit
         counts = log_counts.detach()
-        inputs = torch.cat([batch.dense_features, counts - _USUAL_LOG_COUNT], dim=1)
+        centred = counts - _USUAL_LOG_COUNT * self._step
+        inputs = torch.cat([_DENSE_GAIN * batch.dense_features, centred], dim=1)
         return rows[:, :, :-1].sum(1) + self.dense(inputs), (counts - log_counts).sum(1).mean()

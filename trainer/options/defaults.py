@@ -12,6 +12,7 @@ _DECAY_ROWS, _DAMPING_A_FEATURE = 0.1, 0.5
 """In gradients of one row. The more features a row has, the more ways they have to memorise it."""
 _ROWS_FOR_MLP, _FEATURES_FOR_MLP = 100_000, 4
 _WIDEST_FULL_CROSS, _LOW_RANK = 256, 64
+_RATE, _FEATURES_AT_FULL_RATE = 0.003, 8
 _BUILT_IN_HEADS = ("binary", "regression", "mmoe")
 
 
@@ -20,7 +21,8 @@ def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> S
     settings = replace(settings, batch_size=settings.batch_size or _batch_size(rows, ranks))
     head = settings.head.get("name") if isinstance(settings.head, dict) else settings.head
     head = str(head).partition("(")[0].strip()
-    is_rich = rows >= _ROWS_FOR_MLP and features >= _FEATURES_FOR_MLP
+    is_small = rows < _ROWS_FOR_MLP
+    is_rich = not is_small and features >= _FEATURES_FOR_MLP
     is_adagrad = "adagrad" in settings.table_optimizer
     chosen: dict[str, Any] = {
         "top_mlp": [256, 128] if is_rich else [64, 32] if settings.model == "dlrm" else [],
@@ -31,7 +33,8 @@ def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> S
         "fm": head in _BUILT_IN_HEADS and settings.model == "dcn",
         "table_lr": _TABLE_RATES[settings.table_optimizer],
         "table_decay": is_adagrad * _DECAY_ROWS / step_rows(settings, ranks),
-        "table_damping": _DAMPING_A_FEATURE * features,
+        "table_damping": _DAMPING_A_FEATURE * features * (max(1, features / 4) if is_small else 1),
+        "lr": _RATE * min(1.0, math.sqrt(_FEATURES_AT_FULL_RATE / features)),
     }
     return replace(settings, **{k: v for k, v in chosen.items() if getattr(settings, k) is None})
 

@@ -209,8 +209,8 @@ class Settings:
         "stop after N epochs that validate no better; 0: never", may_change=True)
     batch_size: int | None = _option("training", _COUNT, None, "N",
         "at most, on each rank (default: by the rows)")
-    lr: float = _option("training", _RATE, 0.003, "X",
-        "of the dense part's AdamW")
+    lr: float | None = _option("training", _RATE, None, "X",
+        "of the dense part's AdamW (default: 0.003, and less beyond 8 columns of ids)")
     weight_decay: float | None = _option("training", _AMOUNT, None, "X",
         "of the dense part's AdamW (default: by the steps of an epoch)")
     table_optimizer: str = _option("training", _one_of(*TABLE_OPTIMIZERS), "rowwise_adagrad",
@@ -220,7 +220,7 @@ class Settings:
     table_decay: float | None = _option("training", _AMOUNT, None, "X",
         "the share of a row that is added to its gradient (default: by the batch size)")
     table_damping: float | None = _option("training", _RATE, None, "ROWS",
-        "Adagrad's eps, as the gradient of this many rows (default: half the columns of ids)")
+        "Adagrad's eps, as the gradient of this many rows (default: by the columns of ids)")
     plateau: float = _option("training", _factor, 0.2, "X",
         "multiply the rates by X after each epoch that validates no better; 1: never")
     bfloat16: bool = _option("training", _switch, False, "",

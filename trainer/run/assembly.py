@@ -200,6 +200,7 @@ def optimizer(
     model: nn.Module, settings: Settings, device: torch.device, batches: int
 ) -> torch.optim.Optimizer:
     """Build the optimizer for epochs of that many batches."""
+    assert settings.lr is not None
     if (decay := settings.weight_decay) is None:
         # Scale the decay to the data, so that a weight with no gradient fades over a few epochs.
         steps = max(_FEWEST_STEPS, batches / settings.accumulate)
