@@ -1,7 +1,7 @@
 """A table in memory. It gives what the same data in a Parquet file would."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,8 @@ def _to_array(name: Any, values: Any) -> Any:
         raise DataError(
             f"The table's column {name} is one value. Give a list, with a value for each row."
         )
+    if isinstance(values, Set) and not isinstance(values, KeysView):
+        raise DataError(f"The table's column {name} is a set, which has no order. Give a list.")
     try:
         is_matrix = isinstance(values, np.ndarray) and values.ndim > 1
         return pa.array(list(values) if is_matrix else values, from_pandas=True)

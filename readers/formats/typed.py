@@ -60,6 +60,7 @@ class TypedFile(TableFile):
 
 def is_usable(kind: Any) -> bool:
     inner = kind.value_type if is_list(kind) else kind
+    inner = inner.value_type if pa.types.is_dictionary(inner) else inner
     is_foreign = isinstance(inner, pa.BaseExtensionType) and inner != pa.uuid()
     return not (pa.types.is_nested(inner) or is_foreign)
 

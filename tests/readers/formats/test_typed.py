@@ -54,11 +54,17 @@ def test_a_single_row_with_empty_cells():
         ({"label": [0, None], "user": ["a", "b"]}, "the table, row 2, column label"),
         (pd.DataFrame([[0, 1, 2]], columns=["label", "a", "a"]), "'a' twice"),
         ({}, "no column"),
+        ({"label": [0, 1], "user": {"a", "b"}}, "column user is a set"),
     ],
 )
 def test_a_bad_table(table, message):
     with pytest.raises(DataError, match=message):
         open_data(table)
+
+
+def test_categories_of_intervals_are_left_out():
+    data = open_data(pd.DataFrame({"label": [0, 1], "user": ["a", "b"], "age": pd.cut([1, 9], 2)}))
+    assert data.encoding.features == ["user"] and "column age is left out" in str(data)
 
 
 VECTORS = [[0.5, -1.0], [2.0, 0.25], None, [1.0, 3.0]]
@@ -75,6 +81,18 @@ def test_floats_of_one_length_are_a_vector(cells):
     assert row[2] == contents(data)[2][1:2] and "v (a vector of 2)" in str(data)
     with pytest.raises(DataError, match="row 2, column v: the vector has 3 numbers, not 2"):
         open_data({"v": [[1, 2], [1, 2, 3]]}, like=like, labelled=False)
+
+
+@pytest.mark.parametrize("mark", ["-", ".", ",", " "])
+def test_a_bag_separator_splits_no_number_of_a_vector(mark):
+    table = {"label": [0, 1, 0, 1], "v": [str(each or "") for each in VECTORS]}
+    assert contents(table, bag_separator=mark) == contents({**table, "v": VECTORS})
+
+
+@pytest.mark.parametrize("cell", ["0,5 1,5", "2|-1,5", "[0,5 2]"])
+def test_a_vector_with_decimal_commas(cell):
+    with pytest.raises(DataError, match=r"row 1, column v: .* has commas within its numbers"):
+        open_data({"label": [0, 1], "v": [cell, cell]}, dense=["v"])
 
 
 @pytest.mark.parametrize("last", [[1, 2], [1.0, 2.0], "1|2"])
