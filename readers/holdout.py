@@ -66,6 +66,11 @@ class LatestHoldout:
     ) -> None:
         random, chance = np.random.default_rng(0), _MOST_SAMPLED / max(1, rows)
         sample = [values[random.random(len(values)) < chance] for values in read()]
+        if len({values.dtype for values in sample}) > 1:
+            raise DataError(
+                f"The column {column} has dates in some rows and numbers in others, so they have "
+                "no order. Write all files' times in one way."
+            )
         values, counts = np.unique(np.concatenate(sample), return_counts=True)
         if len(values) < 2:
             raise DataError(f"The column {column} has one value, so no rows are the latest.")

@@ -1,4 +1,4 @@
-"""Cells to numbers that order them in time."""
+"""Cells to values that order them in time."""
 
 from typing import Any
 
@@ -9,17 +9,18 @@ import pyarrow.compute as pc
 from ..errors import CellError, quoted
 from .numbers import parse_numbers
 
-_ISO_DATE, _ZONE = r"^\d{4}-\d\d-\d\d", r"\d[T ]\d.*(Z|[-+]\d\d(:?\d\d)?)$"
+_YEAR_FIRST = r"^(\d{4})[-/.](\d\d)[-/.](\d\d)"
+_ZONE = r"\d[T ]\d.*(Z|[-+]\d\d(:?\d\d)?)$"
 
 
 def parse_times(cells: Any, mark: str) -> np.ndarray:
-    """Return a column of strings as float64: numbers as they are, and ISO dates in seconds.
+    """Return a column of strings as float64 if it has numbers, or as datetime64 if dates.
 
     Raises:
         CellError: A cell is empty, or neither.
     """
     cells = pc.utf8_trim_whitespace(cells.fill_null(""))
-    if not pc.match_substring_regex(cells[:1], _ISO_DATE).true_count:
+    if not pc.match_substring_regex(cells[:1], _YEAR_FIRST).true_count:
         try:
             values = parse_numbers(cells, mark)
         except CellError as bad:
@@ -27,15 +28,17 @@ def parse_times(cells: Any, mark: str) -> np.ndarray:
         for row in np.flatnonzero(np.isnan(values))[:1]:
             raise _no_time(cells, row)
         return values
-    has_zone = pc.match_substring_regex(cells[:1], _ZONE).true_count
+    dates = pc.replace_substring_regex(cells, _YEAR_FIRST, r"\1-\2-\3")
+    dates = pc.replace_substring(dates, " UTC", "Z")  # as BigQuery writes it
+    has_zone = pc.match_substring_regex(dates[:1], _ZONE).true_count
     kind = pa.timestamp("ns", "UTC" if has_zone else None)
     try:
-        seconds: np.ndarray = cells.cast(kind).cast(pa.int64()).to_numpy() / 1e9
-        return seconds
+        times: np.ndarray = dates.cast(kind).cast(pa.int64()).to_numpy().view("datetime64[ns]")
+        return times
     except pa.ArrowInvalid:
-        for row in range(len(cells)):
+        for row in range(len(dates)):
             try:
-                cells[row].cast(kind)
+                dates[row].cast(kind)
             except pa.ArrowInvalid:
                 raise _no_time(cells, row) from None
         raise

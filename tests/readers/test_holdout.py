@@ -30,7 +30,10 @@ def test_a_random_holdout_follows_no_period():
     assert rows_of(data, held_out=True, seed=1, **options) == held
 
 
-@pytest.mark.parametrize("form", ["{}", "2024-05-1{}", "2024-05-01T1{}:00:00+02:00"])
+@pytest.mark.parametrize(
+    "form",
+    ["{}", "2024-05-1{}", "2024-05-01T1{}:00:00+02:00", "2024/05/1{}", "2024-05-01 1{}:00:00 UTC"],
+)
 def test_the_latest_rows_are_set_apart(form):
     data = numbered(200, date=[form.format(row * 3 % 10) for row in range(200)])
     held = rows_of(data, holdout=0.2, split_by="date", held_out=True)
@@ -44,6 +47,15 @@ def test_the_latest_rows_are_set_apart(form):
 def test_a_column_that_cannot_split(dates, message):
     with pytest.raises(DataError, match=message):
         Batches(numbered(2, date=dates), 1, holdout=0.5, split_by="date")
+
+
+def test_dates_in_one_file_and_numbers_in_another(tmp_path):
+    files = [
+        write(tmp_path / date, f"label,user,date\n0,a,{date}\n1,b,{date}\n")
+        for date in ("2024-05-01", "20240502")
+    ]
+    with pytest.raises(DataError, match="dates in some rows and numbers in others"):
+        Batches(open_data(files), 1, holdout=0.5, split_by="date")
 
 
 @pytest.mark.parametrize("room", ["all", "some", "none", "no folder"])
