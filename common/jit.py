@@ -39,13 +39,18 @@ def require_jit(what: str) -> None:
         )
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function at its first call, and cache it on disk. It runs without the GIL."""
     if not has_jit():
         return lambda *arguments: require_jit(f"The kernels of {function.__module__}")
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
     enable_cache(compiled)
     return compiled
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """A `kernel` whose sums the compiler may reorder, so that they vectorise."""
+    return kernel(function, fastmath={"reassoc", "contract"})
 
 
 def inline(function: Callable[..., Any]) -> Any:

@@ -17,6 +17,7 @@ from .encoding import Encoding
 from .errors import DataError
 from .features.checksums import Checksums
 from .features.inference import USUAL_NAMES, Inference
+from .features.roles import resolve
 from .features.statistics import DataStatistics
 from .formats.base import Block, ReadOptions, TableFile
 from .formats.choosing import open_files
@@ -31,6 +32,7 @@ def open_data(
     dense: Sequence[str] | None = None,
     sparse: Sequence[str] | None = None,
     ignore: Sequence[str] = (),
+    ignore_unless_named: Sequence[str] = (),
     positive_from: float | None = None,
     binary: bool = True,
     table_rows: int | None = None,
@@ -56,6 +58,7 @@ def open_data(
         dense: The columns of numbers, or of vectors.
         sparse: The columns of ids. A cell such as `a|b|c` is a bag.
         ignore: The columns to leave out.
+        ignore_unless_named: Columns to leave out, unless `dense` or `sparse` has them.
         positive_from: The least label that counts as 1.
         binary: Whether labels must be 0 or 1, or be made so. With False they may be any number.
         table_rows: The size of every table. By default it follows the number of distinct ids.
@@ -97,11 +100,15 @@ def open_data(
     if bag_separator is None and "token_seq" in first.types.values():
         bag_separator = " "
         first.note(f"{first.path} has a token_seq, so spaces separate the ids in all its cells")
+    names = list(filter(None, first.names))
+    inputs = resolve(dense or (), names, first.path) + resolve(sparse or (), names, first.path)
+    spare = [name for name in resolve(ignore_unless_named, names, first.path) if name not in inputs]
+    ignore = [*resolve(ignore, names, first.path), *spare]
     inference = Inference(first, label, dense, sparse, ignore, bag_separator is None)
     notation = Notation("", bag_separator or BAR, options.missing)
     index, statistics = _first_pass(files, inference, notation, positive_from)
     chosen = replace(
-        statistics.encoding(list(filter(None, first.names)), binary, table_rows, growing),
+        statistics.encoding(names, binary, table_rows, growing),
         had_decimal_comma=_has_decimal_comma(files),
         bag_separator=notation.bag_separator,
         missing=words,

@@ -134,11 +134,12 @@ def restore(
         scaler.load_state_dict(own["scaler"])
     progress = TrainProgress(batches=state["batches"], epochs=state["epochs"])
     if not has_same_ranks:
-        logger.warning(
-            "The state is from %d ranks, and there are %d. The epoch starts again; the loaders' "
-            "and random states, and gradients not yet applied, are left out.",
-            *(state["ranks"], ranks),
-        )
+        if with_position or own["window"]:
+            logger.warning(
+                "The state is from %d ranks, and there are %d. The epoch starts again; the "
+                "loaders' and random states, and gradients not yet applied, are left out.",
+                *(state["ranks"], ranks),
+            )
         return progress
     if with_position:
         progress.position = Position.from_state(own["position"])

@@ -147,3 +147,28 @@ def test_a_run_of_format_2_keeps_its_recipe():
     settings = run_folder.read(Path("run")).settings
     assert (settings.split, settings.cross, settings.cross_rank) == ("even", "stacked", 64)
     assert not (settings.linear or settings.fm or settings.top_mlp or settings.table_decay)
+
+
+def test_with_equal_auc_the_lower_loss_is_better():
+    losses = [0.5, 0.3, 0.4]
+    history = History([{"valid": {"auc": 1.0, "loss": loss}} for loss in losses], best=2)
+    assert history.plateaus() == 1 and not history.is_last_epoch_best()
+
+
+def test_going_on_follows_the_flags_that_are_given():
+    clicks(600).assign(Day=np.arange(600) % 10).to_csv("dated.csv", index=False)
+    first = result("dated.csv --epochs 1 --split-by DAY --dense day --batch-size 32 --out run")
+    assert "day" in [column["name"] for column in first["encoding"]["dense"]]
+    second = result("dated.csv --from run --holdout 0 --batch-size 64")["settings"]
+    assert second["table_decay"] == first["settings"]["table_decay"] / 2 and not second["split_by"]
+
+
+def test_a_network_may_be_named_again_and_must_fit(capsys):
+    Path("again.py").write_text("from embedline.models import DCNv2\nodd = lambda tables: None\n")
+    result("log.csv --epochs 1 --model again.py:DCNv2 --out run")
+    assert result("log.csv --from run --model again.py:DCNv2")["best_epoch"] == 1
+    for flags, cause in [
+        ("--model again.py:odd", "must take (embeddings, dense_features, head)"),
+        ("--batch-norm --top-mlp 4 --batch-size 1", "Raise --batch-size"),
+    ]:
+        assert status(f"log.csv {flags}") == 2 and cause in capsys.readouterr().err

@@ -12,7 +12,7 @@ _DECAY_ROWS, _DAMPING_A_FEATURE = 0.1, 0.5
 """In gradients of one row. The more features a row has, the more ways they have to memorise it."""
 _ROWS_FOR_MLP, _FEATURES_FOR_MLP = 100_000, 4
 _WIDEST_FULL_CROSS, _LOW_RANK = 256, 64
-_RATE, _FEATURES_AT_FULL_RATE = 0.003, 8
+_RATE, _FEATURES_AT_FULL_RATE, _BARE_DLRM_INIT = 0.003, 8, 0.1
 _BUILT_IN_HEADS = ("binary", "regression", "mmoe")
 
 
@@ -36,7 +36,19 @@ def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> S
         "table_damping": _DAMPING_A_FEATURE * features * (max(1, features / 4) if is_small else 1),
         "lr": _RATE * min(1.0, math.sqrt(_FEATURES_AT_FULL_RATE / features)),
     }
-    return replace(settings, **{k: v for k, v in chosen.items() if getattr(settings, k) is None})
+    settings = replace(
+        settings, **{k: v for k, v in chosen.items() if getattr(settings, k) is None}
+    )
+    # Such a DLRM has only dot products, whose gradients are as small as the rows.
+    is_bare = settings.model == "dlrm" and not (settings.linear or settings.table_rows)
+    if is_bare and settings.table_init is None and not (settings.resume or settings.start_from):
+        return replace(settings, table_init=_BARE_DLRM_INIT)
+    return settings
+
+
+def has_default_decay(settings: Settings) -> bool:
+    """Return whether a run's `table_decay` was derived from the rows of its steps."""
+    return settings.table_decay == _DECAY_ROWS / step_rows(settings, settings.ranks or 1)
 
 
 def step_rows(settings: Settings, ranks: int) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -134,6 +135,12 @@ def _factory(settings: Settings, ranks: int) -> Any:
     if module:
         if not callable(factory := getattr(_import(module, "--model"), name, None)):
             raise UserError(f"--model: {module} has no function or class {name}.")
+        try:
+            inspect.signature(factory).bind(None, dense_features=None, head=None)
+        except TypeError as error:
+            raise UserError(
+                f"--model: {name} must take (embeddings, dense_features, head): {error}."
+            ) from None
         return factory
     options: dict[str, Any] = {
         "bottom_mlp": (64,),

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+_DECIDING = ("auc",)
+
 
 @dataclass
 class History:
@@ -55,5 +57,7 @@ def _is_better(epoch: dict[str, Any], other: dict[str, Any]) -> bool:
     now, best = epoch["valid"], other["valid"]
     if not (now and best):
         return True
-    has_auc = now.get("auc") is not None and best.get("auc") is not None
-    return bool(now["auc"] > best["auc"] if has_auc else now["loss"] < best["loss"])
+    for metric in _DECIDING:
+        if None not in (now.get(metric), best.get(metric)) and now[metric] != best[metric]:
+            return bool(now[metric] > best[metric])
+    return "loss" in now and bool(now["loss"] < best["loss"])

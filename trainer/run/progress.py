@@ -28,7 +28,7 @@ def open_tensorboard(folder: str) -> Any:
 def metrics_line(metrics: dict[str, float | None]) -> str:
     def shown(key: str, value: float | None) -> str:
         task, _, name = key.rpartition("/")
-        number = "not defined" if value is None else f"{value:.4f}"
+        number = "not defined" if value is None else f"{value:.4{'f' if abs(value) < 1e6 else 'g'}}"
         return f"{task} {_TITLES.get(name, name)} {number}".strip()
 
     return ", ".join(shown(key, value) for key, value in metrics.items() if key != "loss")

@@ -72,13 +72,12 @@ def _open_training_files(settings: Settings) -> Data:
 
 
 def _open_anew(settings: Settings, **replaced: Any) -> Data:
-    named = {*(settings.dense or ()), *(settings.sparse or ())}
-    split_column = [settings.split_by] if settings.split_by not in (None, *named) else []
     options: dict[str, Any] = {
         "label": settings.label,
         "dense": settings.dense,
         "sparse": settings.sparse,
-        "ignore": [*settings.ignore, *split_column],
+        "ignore": settings.ignore,
+        "ignore_unless_named": [settings.split_by] if settings.split_by else [],
         "positive_from": settings.positive_from,
         "binary": assembly.wants_binary_labels(settings),
         "table_rows": settings.table_rows,
@@ -115,6 +114,8 @@ def make_loaders(settings: Settings, files: Files, rank: Rank) -> Loaders:
     train = _loader(settings, data, size, **order, **mine)
     if not train.rows:
         raise UserError(f"--holdout {holdout} leaves no rows to train on. Lower it.")
+    if settings.batch_norm and train.rows // rank.count < 2 * len(train) * settings.micro_batches:
+        raise UserError("--batch-norm needs two rows or more at a time. Raise --batch-size.")
     valid = None if files.valid is None else Batches(files.valid, size, **mine)
     if holdout:
         valid = _loader(settings, data, size, held_out=True, **mine)

@@ -17,6 +17,7 @@ from ..errors import CheckpointError, UserError
 from ..files.locks import LOCK, LockTaken, locked
 from ..files.writing import replacing
 from ..options import stored_settings
+from ..options.defaults import has_default_decay
 from ..options.settings import OPTIONS, Settings, flag, names_a_file
 from . import table_folders, vocabulary
 from .history import History
@@ -163,7 +164,7 @@ def resumed(folder: Path, given: dict[str, Any]) -> Settings:
         was = getattr(stored, name)
         # Validation files may move, but to add some would change which rows are trained on.
         may_change = OPTIONS[name].get("may_change") and (name != "valid" or was)
-        if not may_change and value != was:
+        if not may_change and _absolute(name, value) != was:
             before = "without it" if was in (None, []) else f"with {was!r}"
             raise UserError(
                 f"{flag(name)} cannot change when a run is resumed, and {folder} was trained "
@@ -179,7 +180,8 @@ def continued(earlier: Path, given: dict[str, Any]) -> Settings:
         raise UserError(f"--from leaves {folder} as it is. Name another folder as --out.")
     stored = read(folder).settings
     for name, value in given.items():
-        if OPTIONS[name].get("shapes_model") and value != (was := getattr(stored, name)):
+        was = getattr(stored, name)
+        if OPTIONS[name].get("shapes_model") and _absolute(name, value) != was:
             before = "without it" if was in (None, []) else f"with {was!r}"
             raise UserError(
                 f"{flag(name)} cannot change with --from, and {folder} was trained {before}. "
@@ -187,6 +189,8 @@ def continued(earlier: Path, given: dict[str, Any]) -> Settings:
             )
     dropped = [*_OF_ONE_RUN, *["ranks"] * under_torchrun()]
     dropped += ["holdout", "split_by"] * ("valid" in given)
+    dropped += ["split_by"] * (given.get("holdout") == 0 or "split" in given)
+    dropped += ["table_decay"] * has_default_decay(stored)
     return replace(stored, **{**{name: getattr(Settings(), name) for name in dropped}, **given})
 
 

@@ -57,7 +57,9 @@ class TrainedModel:
             TypeError: `table` is no table.
             ValueError: The model is closed.
         """
-        if isinstance(table, Sequence | os.PathLike):  # the reader would take it for files
+        if table is None or isinstance(
+            table, Sequence | np.ndarray | os.PathLike
+        ):  # the reader would take it for files
             raise TypeError(
                 f"Pass a pandas or Arrow table or a dict of columns, not a {type(table).__name__}."
                 " pyarrow.Table.from_pylist makes one from a list of rows."
