@@ -9,8 +9,9 @@ from importlib import metadata
 __all__ = ["main"]
 
 _COMMANDS = {
-    "train": ("embedline.cli.train", "train a model on a click log or on ratings"),
+    "train": ("embedline.cli.train", "train a model on clicks, ratings or events"),
     "predict": ("embedline.cli.predict", "score a file with a trained model"),
+    "recommend": ("embedline.cli.recommend", "list each user's best items with a trained model"),
     "export": ("embedline.cli.export", "write a trained model for serving without Embedline"),
     "bench": ("embedline.bench.command", "compare the pipelines' speed and memory"),
 }

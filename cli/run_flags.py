@@ -10,6 +10,11 @@ from ..trainer.integration import OPTIONS, flag, parse_option
 def add_run_flags(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
     for name in names:
         option = OPTIONS[name]
+        if isinstance(option["default"], bool):
+            parser.add_argument(
+                flag(name), action=argparse.BooleanOptionalAction, help=option["help"]
+            )
+            continue
         action = "append" if option.get("repeats") else "store"
         parser.add_argument(
             flag(name), dest=name, action=action, metavar=option["metavar"], help=option["help"]

@@ -11,6 +11,7 @@ from ..trainer.integration import (
     OPTIONS,
     Settings,
     UserError,
+    by_task,
     flag,
     output,
     parse_option,
@@ -25,8 +26,8 @@ from .mistakes import check_writable, reporting_mistakes
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `embedline train` to `parser`, and set `run` as the function to call."""
     parser.description = (
-        "Train a recommendation model on a click log or on ratings. Criteo and MovieLens files "
-        "need no flags; for others, the columns' roles are inferred and printed."
+        "Train a recommendation model on a click log, on ratings or on a log of events. Criteo and "
+        "MovieLens files need no flags; for others, the columns' roles are inferred and printed."
     )
     parser.usage = "%(prog)s FILE... [options]"
     parser.allow_abbrev = False
@@ -73,13 +74,15 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         if name in flags:
             given.pop(other, None)
     given.update({name: parse_option(name, value, flag(name)) for name, value in flags.items()})
-    if "start_from" in given and not given.get("resume"):
-        return run_folder.continued(Path(given["start_from"]), given)
     if not given.get("resume"):
-        return Settings(**given)
-    if not given.get("out") or given.get("overwrite"):
+        earlier = given.get("start_from")
+        settings = run_folder.continued(Path(earlier), given) if earlier else by_task.fresh(given)
+    elif not given.get("out") or given.get("overwrite"):
         raise UserError("--resume needs the run's folder as --out, and no --overwrite.")
-    return run_folder.resumed(Path(given["out"]), given)
+    else:
+        settings = run_folder.resumed(Path(given["out"]), given)
+    by_task.check(settings)
+    return settings
 
 
 def _check(settings: Settings) -> None:

@@ -1,4 +1,4 @@
-"""Embedding tables and their kernels, DLRM and DCN-v2, and their sharding.
+"""Embedding tables and their kernels, the networks on them, and their sharding.
 
 `docs/architecture.md` has a map of this package. Start reading at `embeddings/__init__.py`.
 """
@@ -20,6 +20,11 @@ from .parallel.api import accelerate, make_optimizer, shard, tables_sharder
 from .parallel.compile import compile_dense
 from .parallel.fsdp import always_wrap, wrap_by_class, wrap_by_size
 from .plain import to_plain
+from .sequences.balancing import balance_tokens
+from .sequences.batch import SequenceBatch
+from .sequences.negatives import NegativeSampler
+from .sequences.networks import SASRec, TwoTower
+from .sequences.ranking import top_items
 
 __all__ = [
     "DLRM",
@@ -34,12 +39,17 @@ __all__ = [
     "KeyedEmbeddings",
     "KeyedIds",
     "Metrics",
+    "NegativeSampler",
     "Output",
+    "SASRec",
+    "SequenceBatch",
     "StorageError",
     "Table",
     "TableOptimizer",
+    "TwoTower",
     "accelerate",
     "always_wrap",
+    "balance_tokens",
     "build_head",
     "compile_dense",
     "make_optimizer",
@@ -47,6 +57,7 @@ __all__ = [
     "shard",
     "tables_sharder",
     "to_plain",
+    "top_items",
     "wrap_by_class",
     "wrap_by_size",
 ]

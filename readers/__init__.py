@@ -15,12 +15,32 @@ from .synthetic import synthetic_batches
 if TYPE_CHECKING:
     from .batches import Batches
     from .data import Data
+    from .events.batches import EventBatches
+    from .events.histories import Events
+    from .events.opening import open_events
     from .opening import open_data
 
-__all__ = ["Batches", "Data", "DataError", "Encoding", "open_data", "synthetic_batches"]
+__all__ = [
+    "Batches",
+    "Data",
+    "DataError",
+    "Encoding",
+    "EventBatches",
+    "Events",
+    "open_data",
+    "open_events",
+    "synthetic_batches",
+]
 
 # These are imported on first use, so that random batches need no PyArrow.
-_MODULES = {"Batches": "batches", "Data": "data", "open_data": "opening"}
+_MODULES = {
+    "Batches": "batches",
+    "Data": "data",
+    "open_data": "opening",
+    "EventBatches": "events.batches",
+    "Events": "events.histories",
+    "open_events": "events.opening",
+}
 
 # Where the first release had it. A pickled error names that module.
 keep_old_modules(__name__, {"limits": [DataError]})

@@ -85,8 +85,8 @@ def open_data(
         >>> data = open_data("clicks/*.csv.gz", label="clicked", ignore=["session"])
         >>> print(data)  # each column's role, and anything unusual
     """
-    words = None if missing is None else _words(missing)
-    _check(encoding, decimal, table_rows, separator, bag_separator)
+    words = None if missing is None else missing_words(missing)
+    check_options(encoding, decimal, table_rows, separator, bag_separator)
     if like is not None:
         _check_agrees(like, bag_separator, words)
         bag_separator, words = like.bag_separator, like.missing
@@ -96,7 +96,7 @@ def open_data(
         return _open_like(paths, options, like, labelled)
     named = (*([label] if isinstance(label, str) else label or ()), *(dense or ()), *(sparse or ()))
     files = _open(paths, options, {*USUAL_NAMES, *map(column_name, map(str, named))}, None)
-    first = _first_with_rows(files)
+    first = first_with_rows(files)
     if bag_separator is None and "token_seq" in first.types.values():
         bag_separator = " "
         first.note(f"{first.path} has a token_seq, so spaces separate the ids in all its cells")
@@ -118,12 +118,12 @@ def open_data(
     return Data(files, index, chosen, _used(chosen, True), statistics.roles, checksum)
 
 
-def _words(missing: Sequence[str] | str) -> tuple[str, ...]:
+def missing_words(missing: Sequence[str] | str) -> tuple[str, ...]:
     words = [missing] if isinstance(missing, str) else missing
     return tuple(dict.fromkeys(filter(None, (str(word).strip() for word in words))))
 
 
-def _check(
+def check_options(
     encoding: str | None,
     decimal: str | None,
     table_rows: int | None,
@@ -186,7 +186,7 @@ def _has_decimal_comma(files: list[TableFile]) -> bool:
     return any(file.decimal_mark == "," for file in files)
 
 
-def _first_with_rows(files: list[TableFile]) -> TableFile:
+def first_with_rows(files: list[TableFile]) -> TableFile:
     """Return the file whose columns count, and note in the others which of theirs do not."""
     first = next((file for file in files if file.has_rows), None)
     if first is None:

@@ -1,4 +1,4 @@
-"""Checkpoints, trained models, and the work behind `embedline train`, `predict` and `export`.
+"""Checkpoints, trained models, and the work behind the commands, from `train` to `export`.
 
 The checkpoints and `load_run` are public. `docs/architecture.md` has a map of this package.
 """
@@ -11,12 +11,20 @@ from .checkpoint import load_checkpoint, save_checkpoint
 from .errors import CheckpointError
 
 if TYPE_CHECKING:
+    from .serving.recommender import Recommender
     from .serving.trained import TrainedModel, load_run
 
-__all__ = ["CheckpointError", "TrainedModel", "load_checkpoint", "load_run", "save_checkpoint"]
+__all__ = [
+    "CheckpointError",
+    "Recommender",
+    "TrainedModel",
+    "load_checkpoint",
+    "load_run",
+    "save_checkpoint",
+]
 
 # These are imported on first use, so that checkpoints need no PyArrow.
-_LAZY = ("TrainedModel", "load_run")
+_LAZY = ("Recommender", "TrainedModel", "load_run")
 
 # Where the first release had it. A pickled error names that module.
 keep_old_modules(__name__, {"folder": [CheckpointError]})

@@ -5,6 +5,7 @@ This is no interface for users, and it may change in any release.
 
 from .errors import UserError
 from .files.writing import STANDARD_OUTPUT, naming_file, output
+from .options import by_task
 from .options.settings import OPTIONS, Settings, flag, parse_option, read_toml
 from .run import run_folder
 from .run.assembly import wrap_policy
@@ -13,6 +14,7 @@ from .run.mistakes import describe_mistake, is_mistake
 from .run.prediction import predict
 from .run.training import train
 from .serving.export import PARTS, export
+from .serving.recommending import recommend
 
 __all__ = [
     "OPTIONS",
@@ -20,6 +22,7 @@ __all__ = [
     "STANDARD_OUTPUT",
     "Settings",
     "UserError",
+    "by_task",
     "choose_device",
     "describe_mistake",
     "export",
@@ -30,6 +33,7 @@ __all__ = [
     "parse_option",
     "predict",
     "read_toml",
+    "recommend",
     "run_folder",
     "run_on_ranks",
     "silence_warnings",

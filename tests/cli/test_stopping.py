@@ -19,7 +19,7 @@ from embedline.models import Metrics
 from embedline.pipelines import PipelineError
 from embedline.pipelines.distributed import failures
 from embedline.trainer.options.settings import Settings
-from embedline.trainer.run import training
+from embedline.trainer.run import reading, training
 from embedline.trainer.run.launch import Rank
 from tests.cli.running import after_batch, files_in, result, status
 from tests.support.commands import TORCHRUN, forked
@@ -83,7 +83,7 @@ def test_sigterm_with_nothing_to_save(capsys):
     assert "after 2 batches; not saved" in capsys.readouterr().err
     result(f"{FLAGS} --out run")
     before = files_in("run")
-    with mock.patch.object(training.reading, "open_data", lambda *_, **__: terminate()):
+    with mock.patch.object(reading, "open_data", lambda *_, **__: terminate()):
         assert status(f"{FLAGS} --out run --overwrite") == 143
     assert capsys.readouterr().err == "stopped by SIGTERM\n" and files_in("run") == before
 

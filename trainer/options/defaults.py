@@ -13,6 +13,7 @@ _DECAY_ROWS, _DAMPING_A_FEATURE = 0.1, 0.5
 _ROWS_FOR_MLP, _FEATURES_FOR_MLP = 100_000, 4
 _WIDEST_FULL_CROSS, _LOW_RANK = 256, 64
 _RATE, _FEATURES_AT_FULL_RATE, _BARE_DLRM_INIT = 0.003, 8, 0.1
+_EVENT_STEPS_AN_EPOCH, _ITEM_RATES = 64, {"next-item": 0.003, "retrieval": 0.01}
 _BUILT_IN_HEADS = ("binary", "regression", "mmoe")
 
 
@@ -44,6 +45,17 @@ def with_defaults(settings: Settings, rows: int, features: int, ranks: int) -> S
     if is_bare and settings.table_init is None and not (settings.resume or settings.start_from):
         return replace(settings, table_init=_BARE_DLRM_INIT)
     return settings
+
+
+def with_event_defaults(settings: Settings, sequences: int, ranks: int) -> Settings:
+    """The same for a log of events, by the sequences of an epoch."""
+    together = min(max(2 ** round(math.log2(max(1, sequences / _EVENT_STEPS_AN_EPOCH))), 16), 512)
+    rates = {**_TABLE_RATES, "adam": _ITEM_RATES[settings.task]}
+    return replace(
+        settings,
+        batch_size=settings.batch_size or math.ceil(together / ranks),
+        table_lr=settings.table_lr or rates[settings.table_optimizer],
+    )
 
 
 def has_default_decay(settings: Settings) -> bool:

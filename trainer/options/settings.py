@@ -17,6 +17,7 @@ else:
 
 Convert = Callable[[Any], Any]
 PIPELINES = ("base", "sparse-dist", "prefetch", "semi-sync")
+TASKS = ("click", "next-item", "retrieval")
 TABLE_OPTIMIZERS = ("rowwise_adagrad", "adagrad", "adam", "sgd")
 
 
@@ -99,6 +100,13 @@ def _freeze(value: Any) -> dict[str, int]:
     return {pattern: _number(int, 0)(steps) for pattern, steps in value.items()}
 
 
+def _negatives(value: Any) -> int | str:
+    try:
+        return "in-batch" if value == "in-batch" else int(_number(int, 1, 2**20 + 1)(value))
+    except ValueError:
+        raise ValueError("must be a whole number from 1 to 1048576, or in-batch") from None
+
+
 def _wrap(value: Any) -> str:
     kind, _, argument = _text(value).partition(":")
     is_size = kind == "size" and argument.isdecimal() and int(argument) > 0
@@ -128,6 +136,7 @@ class Settings:
     `may_change` marks an option that may differ when the run is resumed, and `shapes_model` one
     that may not even differ with `--from`. `is_path` marks one that names files, and `repeats` one
     whose flag may be given several times. `defaults.py` fills in those that follow from the data.
+    `by_task.py` says which tasks take an option, and has the defaults that differ among them.
     """
 
     # fmt: off
@@ -200,6 +209,31 @@ class Settings:
         "a row's first values lie between -X and X (default: 0.01)", shapes_model=True)
     table_dtype: str = _option("model", _one_of("float32", "bfloat16"), "float32", "TYPE",
         "of the rows: float32 or bfloat16", shapes_model=True)
+    task: str = _option("sequences and retrieval", _one_of(*TASKS), "click", "NAME",
+        "click, or on a log of events next-item or retrieval; docs/sequences.md has their defaults",
+        shapes_model=True)
+    user: str | None = _option("sequences and retrieval", _text, None, "COL",
+        "the column of the users (default: by its name)")
+    item: str | None = _option("sequences and retrieval", _text, None, "COL",
+        "the column of the items (default: by its name)")
+    time: str | None = _option("sequences and retrieval", _text, None, "COL",
+        "the column of numbers or ISO dates (default: by its name, or else the rows' order)")
+    max_length: int | None = _option("sequences and retrieval", _number(int, 1, 4097), None, "N",
+        "the most items of a sequence (default: 50, or 200 for retrieval)", shapes_model=True)
+    blocks: int = _option("sequences and retrieval", _number(int, 1, 65), 2, "N",
+        "SASRec's transformer blocks", shapes_model=True)
+    attention_heads: int = _option("sequences and retrieval", _COUNT, 1, "N",
+        "of each block", shapes_model=True)
+    temperature: float | None = _option("sequences and retrieval", _number(float, 1e-3, 1e3), None,
+        "X", "divides each cosine (default: 0.1, or 0.085 for retrieval)", shapes_model=True)
+    negatives: int | str | None = _option("sequences and retrieval", _negatives, None, "N",
+        "that a batch shares, or in-batch (default: 1024, or 8192 for retrieval)")
+    keep_seen: bool = _option("sequences and retrieval", _switch, False, "",
+        "rank a user's earlier items too, for logs with repeats")
+    valid_users: int | None = _option("sequences and retrieval", _COUNT, None, "N",
+        "the most users to validate on (default: by the task)")
+    balance_tokens: bool = _option("sequences and retrieval", _switch, False, "",
+        "trade sequences among the ranks, until all have about as many items")
     start_from: str | None = _option("training", _text, None, "RUN",
         "go on from this run's weights and optimizer state, with its options",
         is_path=True, flag="from")

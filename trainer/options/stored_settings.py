@@ -24,7 +24,10 @@ _FIELD_BY_KEY = {
     "table_optimizer": "table_optimizer", "table_decay": "table_decay",
     "table_damping": "table_damping",
     "plateau": "plateau", "bfloat16": "bfloat16", "separator": "separator",
-    "bag_separator": "bag_separator", "missing": "missing", "fm": "fm",
+    "bag_separator": "bag_separator", "missing": "missing", "fm": "fm", "task": "task",
+    "user": "user", "item": "item", "time": "time", "max_length": "max_length", "blocks": "blocks",
+    "attention_heads": "attention_heads", "temperature": "temperature", "negatives": "negatives",
+    "keep_seen": "keep_seen", "valid_users": "valid_users", "balance_tokens": "balance_tokens",
 }  # fmt: skip
 _BEFORE_3 = {
     "split": "even", "cross": "stacked", "cross_layers": 3, "cross_rank": 64, "dropout": 0.0,

@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -87,18 +87,19 @@ def wants_binary_labels(settings: Settings) -> bool:
 
 
 @contextlib.contextmanager
-def network(settings: Settings, encoding: Encoding, ranks: int = 1) -> Iterator[Any]:
-    """Yield the whole model, before any sharding. Its disk tables last as long as the scope."""
-    tasks = ["binary" if label.is_binary else "regression" for label in encoding.labels]
+def embedding_tables(
+    settings: Settings, describe: Callable[..., list[models.Table]], on_host: bool, ranks: int
+) -> Iterator[models.EmbeddingTables]:
+    """Seed torch, and yield the tables that `describe(dim, **options)` lists."""
     cache_mb = settings.cache_mb or (settings.placement == "disk" and _DISK_CACHE_MB)
     with contextlib.ExitStack() as scope:
         folder = None
         if settings.placement == "disk":
             parent = settings.table_dir or settings.out
             folder = scope.enter_context(table_folders.temporary(parent))
-        tables = encoding.tables(
+        tables = describe(
             settings.dim,
-            placement="host" if keeps_tables_on_host(settings, encoding) else settings.placement,
+            placement="host" if on_host else settings.placement,
             dtype=getattr(torch, settings.table_dtype),
             init=settings.table_init,
             cache_bytes=max(1, int(cache_mb * 2**20)) if cache_mb else None,
@@ -107,6 +108,18 @@ def network(settings: Settings, encoding: Encoding, ranks: int = 1) -> Iterator[
         torch.manual_seed(settings.seed)
         embeddings = models.EmbeddingTables(tables, _table_optimizer(settings, ranks))
         scope.callback(embeddings.close)
+        yield embeddings
+
+
+@contextlib.contextmanager
+def network(settings: Settings, encoding: Encoding, ranks: int = 1) -> Iterator[Any]:
+    """Yield the whole model, before any sharding. Its disk tables last as long as the scope."""
+    tasks = ["binary" if label.is_binary else "regression" for label in encoding.labels]
+    on_host = keeps_tables_on_host(settings, encoding)
+    with contextlib.ExitStack() as scope:
+        embeddings = scope.enter_context(
+            embedding_tables(settings, encoding.tables, on_host, ranks)
+        )
         model = _factory(settings, ranks)(
             embeddings,
             dense_features=encoding.dense_features,
@@ -223,9 +236,9 @@ def pipeline(
     optimizer: torch.optim.Optimizer,
     settings: Settings,
     device: torch.device,
-    loader: Any,
+    **of_task: Any,
 ) -> pipelines.TrainPipeline[Any, Any]:
-    """Build the pipeline of `--pipeline`."""
+    """Build the pipeline of `--pipeline`, with the options that its task needs."""
     if settings.compile:
         models.compile_dense(model)
     options = {"start_batch": settings.start_batch} if settings.pipeline == "semi-sync" else {}
@@ -234,17 +247,15 @@ def pipeline(
             model,
             optimizer,
             device,
-            loader=loader,
-            uneven="pad",
             accumulate=settings.accumulate,
             micro_batches=settings.micro_batches,
-            loss_reduction="mean" if settings.micro_batches > 1 else None,  # as every head's is
             autocast=torch.bfloat16 if settings.bfloat16 else None,
             clip_norm=settings.clip_norm,
             non_finite=settings.non_finite,
             freeze=settings.freeze,
             timeout=settings.timeout,
             **options,
+            **of_task,
         )
     except ValueError as error:
         raise UserError(f"--{error}") from error

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-_DECIDING = ("auc",)
+_DECIDING = ("auc", "ndcg@10", "ndcg@20")
 
 
 @dataclass
@@ -12,7 +12,7 @@ class History:
 
     Attributes:
         epochs: Each finished epoch's `train_loss` and `valid` metrics.
-        best: From 1, the epoch with the best validation AUC, or else loss; with neither, the last.
+        best: From 1, the epoch with the best validation AUC, NDCG or else loss; with none, the last.
         loss_sum: The summed loss of this rank's rows in the epoch that is under way.
         rows: The number of those rows.
     """

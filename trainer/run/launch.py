@@ -53,6 +53,17 @@ class Rank:
         dist.all_reduce(vote, dist.ReduceOp.MAX, self.group)
         return bool(vote)
 
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """Add up all ranks' `values` in place. Every rank must call it."""
+        if self.group is not None:
+            dist.all_reduce(values, group=self.group)
+        return values
+
+    def wait_for_readers(self) -> None:
+        """Wait, without the run's timeout, until all ranks have come here."""
+        if self.reading_group is not None:
+            dist.all_reduce(torch.zeros(1), group=self.reading_group)
+
     def run_on_first(self, work: Callable[[], _Result], *, has_timeout: bool = False) -> _Result:
         """Run `work` on the first rank, and give its result, or its mistake, to all.
 

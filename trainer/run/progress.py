@@ -13,7 +13,10 @@ from ..files.writing import STANDARD_OUTPUT, naming_file
 
 _LINE_EVERY = 10.0
 _LOG_EVERY = 20
-_TITLES = {"auc": "AUC", "logloss": "log loss", "normalized_entropy": "normalised entropy"}
+_TITLES = {
+    "auc": "AUC", "logloss": "log loss", "normalized_entropy": "normalised entropy",
+    "hr@10": "HR@10", "ndcg@10": "NDCG@10", "recall@20": "Recall@20", "ndcg@20": "NDCG@20",
+}  # fmt: skip
 
 
 def open_tensorboard(folder: str) -> Any:

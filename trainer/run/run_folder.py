@@ -1,4 +1,4 @@
-"""The folder of `--out`: `run.json`, the vocabulary, and the checkpoints `best` and `last`."""
+"""The folder of `--out`: `run.json`, the ids, and the checkpoints `best` and `last`."""
 
 import contextlib
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...common.launcher import under_torchrun
-from ...readers import Data, Encoding
+from ...readers import Data, Encoding, Events
 from ..checkpoint.folder import checksum_of, discard, sync
 from ..checkpoint.loading import read_extra
 from ..errors import CheckpointError, UserError
@@ -24,7 +24,8 @@ from .history import History
 
 FORMAT_VERSION = 3
 """Version 1 has no checksums. Versions 1 and 2 lack the options in `stored_settings._BEFORE_3`."""
-BEST, LAST, _DESCRIPTION = "best", "last", "run.json"
+BEST, LAST, HISTORIES, _DESCRIPTION = "best", "last", "histories.parquet", "run.json"
+_FILES_OF_IDS = (vocabulary.NAME, HISTORIES)
 _OF_ONE_CALL = ("out", "resume", "overwrite", "json", "threads", "device")
 _RESUME_WITH_OWN_FILES = "Resume it with its own files, or start a new run."
 _OF_ONE_RUN = ("files", "split", "valid", "test", "start_from", "freeze", "tensorboard")
@@ -35,10 +36,19 @@ class Run:
     """What `run.json` holds."""
 
     settings: Settings
-    encoding: Encoding
+    click_encoding: Encoding | None
     rows: int
     data_checksum: int | None
     valid_checksum: int | None
+
+    @property
+    def encoding(self) -> Encoding:
+        if self.click_encoding is None:
+            raise UserError(
+                f"The run is of --task {self.settings.task}, so it scores no rows. Use `embedline "
+                "recommend`."
+            )
+        return self.click_encoding
 
 
 def has_run(folder: Path) -> bool:
@@ -65,7 +75,7 @@ def check_outside(flag: str, target: str | Path, folder: Path) -> None:
     """Refuse an output file that would overwrite a part of the run in `folder`."""
     path, folder = Path(target).resolve(), folder.resolve()
     is_in_checkpoint = {folder / BEST, folder / LAST} & {path, *path.parents}
-    if is_in_checkpoint or path in (folder / _DESCRIPTION, folder / LOCK, folder / vocabulary.NAME):
+    if is_in_checkpoint or path in (folder / n for n in (_DESCRIPTION, LOCK, *_FILES_OF_IDS)):
         raise UserError(f"{flag}: {target} belongs to the run. Name another file.")
 
 
@@ -100,15 +110,17 @@ def claimed(folder: Path, settings: Settings) -> Iterator[None]:
 
 def describe(folder: Path, run: Run) -> None:
     """Write `run.json`. A run that is not resumed first removes the old checkpoints."""
-    for name in () if run.settings.resume else (BEST, LAST):
-        discard(folder / name)
-        (folder / vocabulary.NAME).unlink(missing_ok=True)
+    if not run.settings.resume:
+        for name in (BEST, LAST):
+            discard(folder / name)
+        for name in _FILES_OF_IDS:
+            (folder / name).unlink(missing_ok=True)
     paths = {name: _absolute(name, getattr(run.settings, name)) for name in OPTIONS}
     options = stored_settings.to_dict(replace(run.settings, **paths))
     document = {
         "format_version": FORMAT_VERSION,
         "settings": {key: value for key, value in options.items() if key not in _OF_ONE_CALL},
-        "encoding": run.encoding.to_dict(),
+        "encoding": run.click_encoding and run.click_encoding.to_dict(),
         "rows": run.rows,
         "data_checksum": run.data_checksum,
         "valid_checksum": run.valid_checksum,
@@ -139,9 +151,12 @@ def read(folder: Path) -> Run:
                 f"{path} is damaged (its checksum is wrong). Restore it from a copy. If you have "
                 "edited it on purpose, remove its crc32."
             )
+        settings = stored_settings.from_dict(stored["settings"])
         return Run(
-            settings=stored_settings.from_dict(stored["settings"]),
-            encoding=Encoding.from_dict(stored["encoding"]),
+            settings=settings,
+            click_encoding=Encoding.from_dict(stored["encoding"])
+            if settings.task == "click"
+            else None,
             rows=stored["rows"],
             data_checksum=stored.get("data_checksum"),
             valid_checksum=stored.get("valid_checksum"),
@@ -194,7 +209,7 @@ def continued(earlier: Path, given: dict[str, Any]) -> Settings:
     return replace(stored, **{**{name: getattr(Settings(), name) for name in dropped}, **given})
 
 
-def _other_data(folder: Path, run: Run, data: Data) -> UserError:
+def _other_data(folder: Path, run: Run, data: Data | Events) -> UserError:
     other = f"{data.rows:,}" if run.rows != data.rows else "other values, or another order"
     return UserError(
         f"The run in {folder} was trained on other data ({run.rows:,} rows; these files have "
@@ -208,7 +223,7 @@ def check_same_statistics(folder: Path, data: Data) -> None:
         raise _other_data(folder, run, data)
 
 
-def check_same_data(folder: Path, data: Data, valid: Data | None) -> None:
+def check_same_data(folder: Path, data: Data | Events, valid: Data | Events | None) -> None:
     """Raise unless these are the data that the run was trained and validated on."""
     if (run := read(folder)).rows != data.rows or run.data_checksum not in (None, data.checksum):
         raise _other_data(folder, run, data)

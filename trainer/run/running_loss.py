@@ -1,8 +1,18 @@
 """An epoch's training loss, summed where it is computed. See Note [The host stays ahead]."""
 
+import math
+
 import torch
 
 from .history import History
+from .launch import Rank
+
+
+def mean_over_ranks(total: float, rows: int, rank: Rank) -> float | None:
+    """Return the mean loss over all ranks' rows, or None if it is not finite."""
+    sums = rank.sum(torch.tensor([total, rows], dtype=torch.float64))
+    mean = float(sums[0] / sums[1])
+    return mean if math.isfinite(mean) else None
 
 
 class RunningLoss:

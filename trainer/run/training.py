@@ -2,24 +2,21 @@
 
 import contextlib
 import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...common.devices import is_gpu
 from ...common.launcher import Terminated
-from ...readers import Data
 from ..errors import UserError
 from ..options import stored_settings
-from ..options.defaults import with_defaults
 from ..options.settings import Settings
-from . import assembly, lost_ranks, reading, run_folder, table_folders, vocabulary
-from .divergence import DivergenceCheck
+from . import assembly, lost_ranks, run_folder, table_folders
 from .epochs import EpochLoop
 from .history import History
 from .launch import Rank
 from .progress import Progress, metrics_line
-from .run_folder import Run
+from .tasks.base import Task
+from .tasks.clicks import ClickTask
+from .tasks.ranking import RankingTask
 
 RESULT_VERSION = 1
 
@@ -32,73 +29,43 @@ def train(settings: Settings, rank: Rank) -> dict[str, Any]:
         assembly.import_modules(settings.imports)
         progress = Progress(rank.number == 0, settings.json == "-", settings.tensorboard)
         scope.callback(progress.close)
-        files = rank.run_on_first(lambda: reading.open_files(settings, progress.say))
-        data, spellings = files.train, dict[str, Any]()
-        # Store the files themselves: a folder may hold others when the run is resumed.
-        settings = replace(settings, ranks=rank.count, files=list(map(str, data.paths)))
-        settings = with_defaults(settings, data.rows, len(data.encoding.features), rank.count)
-        loaders = reading.make_loaders(settings, files, rank)
-        rank.run_on_first(lambda: spellings.update(_new_vocabulary(settings, data)))
-        valid_checksum = files.valid.checksum if files.valid else None
-        run = Run(settings, data.encoding, data.rows, data.checksum, valid_checksum)
-        folder = _folder_for_checkpoints(settings, rank, scope)
-        if is_gpu(rank.device) and assembly.keeps_tables_on_host(settings, data.encoding):
-            progress.say("  note: growing tables stay in host memory. --table-rows lifts that")
-        with assembly.network(settings, data.encoding, rank.count) as network:
-            head, labels = (
-                network.head,
-                rank.run_on_first(lambda: reading.some_labels(settings, data)),
-            )
-            head.calibrate(labels)
-            check = DivergenceCheck(head, labels)
+        kind = ClickTask if settings.task == "click" else RankingTask
+        task = kind(settings, rank, progress.say)
+        settings, folder = task.run.settings, _folder_for_checkpoints(task, rank, scope)
+        with task.network() as network:
             model = assembly.place_model(network, settings, rank.device, rank.count)
-            optimizer = assembly.optimizer(model, settings, rank.device, len(loaders.train))
-            with assembly.pipeline(
-                model, optimizer, settings, rank.device, loaders.train
-            ) as pipeline:
-                loop = EpochLoop(
-                    run, rank, progress, model, head, optimizer, pipeline, check, folder, spellings
-                )
+            optimizer = assembly.optimizer(model, settings, rank.device, len(task.train))
+            options = {"loader": task.train, **task.pipeline_options()}
+            with assembly.pipeline(model, optimizer, settings, rank.device, **options) as pipeline:
+                loop = EpochLoop(task, rank, progress, model, optimizer, pipeline, folder)
                 with lost_ranks.naming_lost_rank(pipeline, rank.group):
-                    history = loop.run(loaders.train, loaders.valid)
-                    test = None if loaders.test is None else loop.test(loaders.test)
+                    history, test = loop.run(), loop.test()
     if loop.is_stopped:
         raise Terminated(_after_stopping(settings, pipeline.status().batches), on_all_ranks=True)
     _sum_up(settings, history, test, progress)
     return {
         "format_version": RESULT_VERSION,
-        "rows": data.rows,
-        "train_rows": loaders.train.rows,
-        "valid_rows": 0 if loaders.valid is None else loaders.valid.rows,
+        "rows": task.run.rows,
+        **task.facts(),
         "valid": history.epochs[history.best - 1]["valid"],
-        **({} if loaders.test is None else {"test_rows": loaders.test.rows, "test": test}),
+        **({} if task.test is None else {"test": test}),
         "best_epoch": history.best,
         "epochs": history.epochs,
         "skipped_steps": pipeline.status().skipped,
         "samples_per_second": progress.samples / progress.seconds if progress.seconds else None,
         "ranks": rank.count,
         "settings": stored_settings.to_dict(settings),
-        "encoding": data.encoding.to_dict(),
+        "encoding": task.run.click_encoding and task.run.click_encoding.to_dict(),
     }
 
 
-def _new_vocabulary(settings: Settings, data: Data) -> dict[str, Any]:
-    """Return what the run's folder must get, if anything."""
-    if not settings.out or (settings.resume and Path(settings.out, vocabulary.NAME).exists()):
-        return {}
-    earlier = run_folder.find(Path(settings.start_from))[0] if settings.start_from else None
-    return vocabulary.collect(data, earlier)
-
-
-def _folder_for_checkpoints(
-    settings: Settings, rank: Rank, scope: contextlib.ExitStack
-) -> Path | None:
-    """`--test` needs the best epoch's checkpoint, even if the run is not kept."""
-    if settings.out or not settings.test:
-        return Path(settings.out) if settings.out else None
+def _folder_for_checkpoints(task: Task, rank: Rank, scope: contextlib.ExitStack) -> Path | None:
+    """A test needs the best epoch's checkpoint, even if the run is not kept."""
+    if (out := task.run.settings.out) or task.test is None:
+        return Path(out) if out else None
     folder = Path(rank.run_on_first(lambda: scope.enter_context(table_folders.temporary(None))))
     if rank.is_true_on_any(not folder.exists()):
-        raise UserError("On several hosts, --test needs an --out that all of them share.")
+        raise UserError("On several hosts, the test needs an --out that all of them share.")
     return folder
 
 

@@ -15,6 +15,7 @@ def describe(encoding: Encoding, tasks: Sequence[str], files: dict[str, Any]) ->
     scores = zip(score_names(encoding), encoding.labels, tasks, strict=True)
     return {
         "format_version": FORMAT_VERSION,
+        "task": "click",
         "files": {"torch": None, "onnx": None, "vocabulary": None, "vectors": [], **files},
         "scores": [{"name": name, "label": c.name, "task": task} for name, c, task in scores],
         "missing": list(encoding.missing),

@@ -12,9 +12,10 @@ from ...readers import DataError, open_data
 from ..errors import UserError
 from ..files.writing import naming_file
 from ..run import prediction, reading, run_folder, vocabulary
-from . import export_folder, programs, vectors
+from . import export_folder, programs, ranking_export, vectors
 from .description import describe
 from .export_folder import DESCRIPTION, ONNX, PROGRAM, VECTORS
+from .recommending import RankingRun
 
 PARTS = ("torch", "onnx", "vectors")
 
@@ -35,25 +36,44 @@ def export(
     folder, checkpoint, run = prediction.open_run(checkpoint, given)
     run_folder.check_outside("--out", out, folder)
     with export_folder.whole(out, overwrite) as draft:
-        has_vocabulary = _write_vocabulary(draft, folder, files, say)
-        written: dict[str, Any] = {"vocabulary": vocabulary.NAME if has_vocabulary else None}
-        with prediction.trained_network(run, checkpoint, torch.device("cpu")) as model:
-            if "vectors" in parts:
-                written["vectors"] = vectors.write(draft, VECTORS, model, has_vocabulary)
-            is_traced = "torch" in parts or "onnx" in parts
-            program = programs.trace(model, run.encoding) if is_traced else None
-            tasks = list(model.head.tasks)
-        del model  # the program has the rows once more
-        if program and "torch" in parts:
-            programs.save_program(program, draft / PROGRAM)
-            written["torch"] = PROGRAM
-        if program and "onnx" in parts:
-            programs.save_onnx(program, draft / ONNX)
-            written["onnx"] = ONNX
-        text = json.dumps(describe(run.encoding, tasks, written), indent=1)
+        if run.settings.task == "click":
+            description = _write_click_model(draft, run, folder, checkpoint, parts, files, say)
+        elif files:
+            raise UserError(f"The run in {folder} has its vocabulary. Leave out --files.")
+        else:
+            model = RankingRun(run, folder, checkpoint, torch.device("cpu"))
+            description = ranking_export.write(draft, model, parts)
         with naming_file(draft / DESCRIPTION):
-            (draft / DESCRIPTION).write_text(text + "\n")
+            (draft / DESCRIPTION).write_text(json.dumps(description, indent=1) + "\n")
         return sorted(path.name for path in draft.iterdir())
+
+
+def _write_click_model(
+    draft: Path,
+    run: run_folder.Run,
+    folder: Path,
+    checkpoint: Path,
+    parts: Collection[str],
+    files: Sequence[str],
+    say: Callable[[str], None],
+) -> dict[str, Any]:
+    """Write the files into `draft`, and return what `export.json` says of them."""
+    has_vocabulary = _write_vocabulary(draft, folder, files, say)
+    written: dict[str, Any] = {"vocabulary": vocabulary.NAME if has_vocabulary else None}
+    with prediction.trained_network(run, checkpoint, torch.device("cpu")) as model:
+        if "vectors" in parts:
+            written["vectors"] = vectors.write(draft, VECTORS, model, has_vocabulary)
+        is_traced = "torch" in parts or "onnx" in parts
+        program = programs.trace(model, run.encoding) if is_traced else None
+        tasks = list(model.head.tasks)
+    del model  # the program has the rows once more
+    if program and "torch" in parts:
+        programs.save_program(program, draft / PROGRAM)
+        written["torch"] = PROGRAM
+    if program and "onnx" in parts:
+        programs.save_onnx(program, draft / ONNX, programs.AXES, "scores")
+        written["onnx"] = ONNX
+    return describe(run.encoding, tasks, written)
 
 
 def _write_vocabulary(

@@ -20,6 +20,7 @@ from ..run.mistakes import is_mistake
 
 _MOST_BYTES_IN_ONNX = 1 << 30
 """Larger weights go to a file of their own. An ONNX file ends at 2 GB, with its graph."""
+AXES = {"dense": {0: "rows"}, "ids": {0: "count"}, "lengths": {1: "rows"}}
 _TRACED_ROWS, _CHECKED_ROWS = 7, (1, 12)
 
 
@@ -121,15 +122,18 @@ def save_program(program: ExportedProgram, path: Path) -> None:
         torch.export.save(program, file)
 
 
-def save_onnx(program: ExportedProgram, path: Path) -> None:
+def save_onnx(
+    program: ExportedProgram, path: Path, axes: dict[str, dict[int, str]], output: str
+) -> None:
+    """`axes` names the inputs' free axes."""
     import onnx  # an extra
 
     fix = "To export the rest, pass --parts torch,vectors."
     with _explaining("The model cannot be written as ONNX", fix):
         converted: Any = torch.onnx.export(
             program,
-            output_names=["scores"],
-            dynamic_shapes={"dense": {0: "rows"}, "ids": {0: "count"}, "lengths": {1: "rows"}},
+            output_names=[output],
+            dynamic_shapes=axes,
             dynamo=True,
             verbose=False,
         )

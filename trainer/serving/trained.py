@@ -15,6 +15,9 @@ from ...readers import open_data
 from ..errors import CheckpointError, UserError
 from ..run import prediction
 from ..run.run_folder import Run
+from .recommender import Recommender
+from .recommending import RankingRun
+from .tables_in_memory import require_table
 
 
 class TrainedModel:
@@ -57,13 +60,7 @@ class TrainedModel:
             TypeError: `table` is no table.
             ValueError: The model is closed.
         """
-        if table is None or isinstance(
-            table, Sequence | np.ndarray | os.PathLike
-        ):  # the reader would take it for files
-            raise TypeError(
-                f"Pass a pandas or Arrow table or a dict of columns, not a {type(table).__name__}."
-                " pyarrow.Table.from_pylist makes one from a list of rows."
-            )
+        require_table(table)
         data = open_data(table, like=self.encoding, labelled=False, decimal=decimal)
         parts = [np.empty((0, len(self.score_names)), np.float32)]
         with self._lock:  # a pipeline attaches itself to the model
@@ -91,7 +88,7 @@ def load_run(
     device: torch.device | str = "cpu",
     imports: Sequence[str] | None = None,
     table_dir: str | os.PathLike[str] | None = None,
-) -> TrainedModel:
+) -> TrainedModel | Recommender:
     """Load the model that `embedline train --out` has saved, in one process.
 
     Load only runs that you trust: this imports the modules that the run names, and unpickles.
@@ -103,7 +100,7 @@ def load_run(
         table_dir: The folder for the copies of disk tables. By default, the temporary folder.
 
     Returns:
-        The model.
+        A `Recommender` for a run of `--task next-item` or `retrieval`, and else a `TrainedModel`.
 
     Raises:
         CheckpointError: There is no run at `path`, it is damaged, or its modules do not import.
@@ -118,7 +115,9 @@ def load_run(
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
         with torch.random.fork_rng(gpus):  # building the model sets the run's seed
-            _, checkpoint, run = prediction.open_run(Path(path), given)
+            folder, checkpoint, run = prediction.open_run(Path(path), given)
+            if run.settings.task != "click":
+                return Recommender(RankingRun(run, folder, checkpoint, torch.device(device)))
             return TrainedModel(run, checkpoint, torch.device(device))
     except UserError as error:  # which is the commands' own, and not public
         raise CheckpointError(str(error)) from error.__cause__

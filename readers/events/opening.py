@@ -1,0 +1,175 @@
+"""`open_events`: one pass over a log, and then its sorting by user."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from ..cells.ids import joined_ids
+from ..cells.notation import MISSING_WORDS, Notation
+from ..cells.texts import as_text
+from ..cells.times import parse_times
+from ..errors import CellError, DataError
+from ..features.encoder import locating_errors, sparse_values
+from ..formats.base import Block, ReadOptions, TableFile
+from ..formats.choosing import open_files
+from ..formats.dialect import column_name
+from ..formats.paths import Paths
+from ..opening import check_options, first_with_rows, missing_words
+from . import columns, sorting
+from .histories import Events
+from .numbering import NumberingBuilder
+from .scratch import ScratchArray
+from .stored import Contents
+
+_NO_SEPARATOR = "\x1f"
+"""A bar may be part of an id here, as in auth0|17."""
+
+
+def open_events(
+    paths: Paths | Any,
+    *,
+    user: str | None = None,
+    item: str | None = None,
+    time: str | None = None,
+    ignore: Sequence[str] = (),
+    like: Events | None = None,
+    after: Events | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+    separator: str | None = None,
+    missing: Sequence[str] | None = None,
+) -> Events:
+    """Read a log with one event a row, and group it by user.
+
+    Columns are given by name or by number from 1. By default they are found by their names.
+
+    Args:
+        paths: As in `open_data`: files in any of its formats, or a table in memory.
+        user: The column of the users' ids.
+        item: The column of the items' ids.
+        time: The column of numbers or ISO dates that orders a user's events. Without one, or among
+            equal times, the order is that of the rows.
+        ignore: Columns that are none of those three, whatever their names.
+        like: Earlier events, whose columns and items' numbers to keep. New items get the next ones.
+        after: The same, but the users keep their numbers too, and their histories go on. If the
+            files begin with all of a user's earlier events again, those count once.
+        encoding: As in `open_data`.
+        decimal: As in `open_data`.
+        separator: As in `open_data`.
+        missing: The words that are no id. A row that lacks an id is left out, with a note.
+
+    Returns:
+        The histories.
+
+    Raises:
+        DataError: A file is missing, a cell is bad, a column is unclear, or the disk is full.
+
+    Example:
+        >>> events = open_events("events.csv", user="visitor", item="sku")
+        >>> longer = open_events("later.csv", after=events)
+    """
+    check_options(encoding, decimal, None, separator, None)
+    like = after or like
+    earlier = like._contents if like else None
+    words = earlier.missing if earlier else MISSING_WORDS
+    words = words if missing is None else missing_words(missing)
+    options = ReadOptions(encoding, decimal, separator, None, frozenset({"", *words}))
+    given = {"user": user, "item": item, "time": time}
+    known = {*columns.USUAL_NAMES, *(column_name(str(name)) for name in given.values() if name)}
+    orders = _orders(earlier.columns) if earlier else []
+    files = open_files(paths, options, known.union(*orders), orders)
+    roles = columns.choose(first_with_rows(files), given, ignore, earlier and earlier.columns)
+    scan = _Scan(roles, options, earlier, keeps_users=after is not None)
+    for file in files:
+        file.require(scan.names)
+    for file in files:
+        for block in file.blocks(scan.names, None):
+            if block.rows:
+                scan.add(file, block)
+    if not scan.hashed.size:
+        raise DataError(f"{files[0].path} has no row with both a user and an item.")
+    users, items = (builder.finish() for builder in scan.builders)
+    if max(len(users), len(items)) >= 2**31:
+        raise DataError("A log has up to 2,147,483,647 users, and as many items. Split it.")
+    histories = sorting.group(scan.hashed, users, items, after)
+    checksum = zlib.crc32(np.array(scan.checksums, "<u4").tobytes())
+    notes = scan.notes() + [note for file in files for note in file.notes]
+    contents = Contents(*histories, users, items, roles, words, checksum)
+    return Events(contents, [file.path for file in files], notes)
+
+
+def _orders(earlier: columns.Columns) -> list[Sequence[str]]:
+    """Return what a file with no header may have: all earlier columns, or only those in use."""
+    used = [earlier.user, earlier.item, earlier.time]
+    return [earlier.all, *([name for name in earlier.all if name in used[:n]] for n in (3, 2))]
+
+
+class _Scan:
+    """Hashes the events into a file, and collects the ids."""
+
+    def __init__(
+        self,
+        roles: columns.Columns,
+        options: ReadOptions,
+        earlier: Contents | None,
+        keeps_users: bool,
+    ) -> None:
+        self._roles, self._missing = roles, options.missing
+        self.names = [roles.user, roles.item, *filter(None, [roles.time])]
+        self.hashed, self.checksums = ScratchArray(sorting.HASHED), [0, 0, 0]
+        numberings = (
+            (earlier.users if keeps_users else None, earlier.items) if earlier else (None, None)
+        )
+        self.builders = [NumberingBuilder(each) for each in numberings]
+        self._left_out, self._first_left_out = 0, ""
+        self._has_dates: bool | None = None
+
+    def add(self, file: TableFile, block: Block) -> None:
+        notation = Notation(file.decimal_mark, _NO_SEPARATOR, self._missing)
+        found = [_single_ids(block, name, notation) for name in self.names[:2]]
+        is_whole = found[0][1] & found[1][1]
+        if not is_whole.all():
+            self._first_left_out = self._first_left_out or block.place(int(is_whole.argmin()))
+            self._left_out += int((~is_whole).sum())
+        events = np.zeros(is_whole.sum(), sorting.HASHED)
+        for at, (role, (hashes, has_id)) in enumerate(zip(("user", "item"), found, strict=True)):
+            events[role] = hashes[is_whole[has_id]]
+            texts = joined_ids(block.columns[self.names[at]], notation).filter(is_whole)
+            self.builders[at].add(pc.utf8_trim_whitespace(texts), events[role])
+        if self._roles.time and len(events):
+            events["time"] = self._times(file, block, self._roles.time, np.flatnonzero(is_whole))
+        for at, field in enumerate(("user", "item", "time")):
+            self.checksums[at] = zlib.crc32(events[field].tobytes(), self.checksums[at])
+        self.hashed.write(events)
+
+    def _times(self, file: TableFile, block: Block, name: str, rows: np.ndarray) -> np.ndarray:
+        """Return whole numbers that are ordered as the times are."""
+        with locating_errors(block, name) as cells:
+            try:
+                times = parse_times(as_text(cells).take(rows), file.decimal_mark)
+            except CellError as bad:
+                raise CellError(int(rows[bad.row]), str(bad)) from None
+            if self._has_dates not in (None, has_dates := times.dtype.kind == "M"):
+                raise CellError(int(rows[0]), "dates and numbers are mixed. Give all rows one kind")
+        self._has_dates, bits = has_dates, (times if has_dates else times + 0.0).view(np.int64)
+        # The bits of a float ascend with it, except that those of a negative one descend.
+        return bits if has_dates else np.where(bits < 0, bits ^ (2**63 - 1), bits)
+
+    def notes(self) -> list[str]:
+        text = (
+            f"{self._left_out:,} rows lack a user or an item and are left out, first at "
+            f"{self._first_left_out}. If words such as NA are ids, pass --missing ''"
+        )
+        return [text] * bool(self._left_out)
+
+
+def _single_ids(block: Block, name: str, notation: Notation) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids' hashes, and which rows have one."""
+    hashes, lengths = sparse_values(block, name, notation)
+    with locating_errors(block, name):
+        for row in np.flatnonzero(lengths > 1)[:1]:
+            raise CellError(row, "the cell has several ids. Give each event a row of its own")
+    return hashes, lengths == 1

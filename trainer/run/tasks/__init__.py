@@ -1,0 +1,1 @@
+"""What `--task` decides: the data, the network and the metrics. Start reading at `base.py`."""
