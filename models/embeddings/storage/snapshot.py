@@ -72,8 +72,8 @@ def _arrays_of(
     step = rows_per_block(table.shape.dim)
     if isinstance(table, GrowingStorage):
         yield from table.pending()
-        ids = table.ids_by_row()
-        parts = (ids[first : first + step] for first in range(0, len(ids), step))
+        all_ids = table.ids_by_row()
+        parts = [all_ids[first : first + step] for first in range(0, len(all_ids), step)]
         blocks = (RowBlock(part, table.last_steps(part), *table.peek(part)) for part in parts)
     elif isinstance(table, DiskFile):
         touched = table.touched()

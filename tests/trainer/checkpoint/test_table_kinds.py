@@ -3,12 +3,14 @@
 import json
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from embedline.models import EmbeddingTables, Table, shard
+from embedline.models import EmbeddingTables, KeyedIds, Table, shard
+from embedline.models.embeddings.storage import disk, snapshot
 from embedline.pipelines import TrainPipelineBase
 from embedline.trainer import CheckpointError, load_checkpoint, save_checkpoint
 from tests.release import programs
@@ -51,6 +53,8 @@ def test_row_wise_shards_resume(two_ranks, tmp_path):
     two_ranks.run(_resumes, tmp_path, "row_wise", accumulate=2)
 
 
+@mock.patch.object(snapshot, "_BLOCK_BYTES", 40)  # so that every kind of table has many blocks
+@mock.patch.object(disk, "_BLOCK_BYTES", 40)
 def _load_and_train(source, target, folder, sharding, **options):
     """Return the rows as they were loaded, and as they were saved after more steps."""
     model, dense = build(folder, sharding, _sharded, seed=dist.get_world_size())
@@ -121,11 +125,27 @@ def test_a_table_passes_through_in_blocks(tmp_path):
     assert 8 << 20 < peak < 200_000 * 64 * 4 / 2
 
 
-def test_rows_change_their_type_where_that_loses_no_row(tmp_path):
-    disk = {"placement": "disk", "cache_bytes": 999}
-    pipeline, wide = _alone(Table("a", 9, 3, path=tmp_path / "wide", **disk))
+@pytest.mark.parametrize("rows", [None, 5000], ids=["growing", "fixed"])
+@pytest.mark.parametrize("placement", ["device", "disk"])
+def test_a_table_of_several_blocks_keeps_every_row(rows, placement, tmp_path):
+    def start(name):
+        options = {"path": tmp_path / name, "cache_bytes": 2**25} if placement == "disk" else {}
+        return _alone(Table("a", rows, 1024, placement=placement, **options))
+
+    (pipeline, model), ids = start("first"), torch.arange(5000)
+    assert len(ids) > 2 * snapshot.rows_per_block(1024)
+    model[0](KeyedIds(["a"], ids, lengths=torch.ones_like(ids))).values().square().sum().backward()
     save_checkpoint(tmp_path / "saved", pipeline)
-    pipeline, narrow = _alone(Table("a", 9, 3, dtype=torch.bfloat16, path=tmp_path, **disk))
+    load_checkpoint(tmp_path / "saved", loaded := start("second")[1])
+    assert_identical(loaded[0].ids("a"), ids)
+    assert_identical(loaded[0].read("a", ids), model[0].read("a", ids))
+
+
+def test_rows_change_their_type_where_that_loses_no_row(tmp_path):
+    on_disk = {"placement": "disk", "cache_bytes": 999}
+    pipeline, wide = _alone(Table("a", 9, 3, path=tmp_path / "wide", **on_disk))
+    save_checkpoint(tmp_path / "saved", pipeline)
+    pipeline, narrow = _alone(Table("a", 9, 3, dtype=torch.bfloat16, path=tmp_path, **on_disk))
     load_checkpoint(tmp_path / "saved", narrow)
     assert_identical(narrow.state_dict()["0.a.weight"], wide.state_dict()["0.a.weight"].bfloat16())
     save_checkpoint(tmp_path / "saved", pipeline)
