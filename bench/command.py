@@ -22,6 +22,7 @@ from .settings import (
     MODELS,
     PIPELINES,
     PRECISION,
+    SEQUENCE_MODELS,
     TABLE_KINDS,
     TIME_LIMIT,
     USUAL_PIPELINES,
@@ -128,6 +129,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="time only the reader, on ROWS (%(const)s) of Criteo text and on ten times as many")
     add("--quality", nargs=2, metavar=("TRAIN", "TEST"),
         help="only compare embedline train with a logistic regression and a plain DCN-v2")
+    add("--published", metavar="DIR",
+        help="only train SASRec and the two-tower model on Amazon Beauty and Gowalla, which are "
+        "in DIR, and compare them with published figures and with two peers")
     add("--soak", type=_at_least(10), nargs="?", const=10_000, metavar="STEPS",
         help="only check that memory stays flat over a long run (default: %(const)s steps)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: %(default)s")
@@ -216,6 +220,10 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         memory_steps=arguments.memory_steps or min(arguments.steps or 30, 10),
         **_duration(arguments),
     )
+    if workload_name == "sequence":
+        _check_sequence(arguments)
+        values["model"] = SEQUENCE_MODELS[0 if has_torchrec or arguments.accelerate else 1]
+        values["own_stack"] = has_torchrec and not arguments.accelerate
     settings = Settings(**values)
     if not on_device and not settings.has_own_tables:
         raise BenchError(f"--placement {workload.placement} needs --model dlrm or --model dcn.")
@@ -235,7 +243,9 @@ def _settings(arguments: argparse.Namespace) -> Settings:
         )
     if workload.placement == "disk" and workload.files == "cold":
         host.require_linux("Dropping files from the page cache", "Pass --files cached.")
-    if settings.own_stack and (settings.model != MODELS[0] or settings.accelerate):
+    if arguments.own_stack and (
+        settings.has_own_tables or arguments.model not in (None, MODELS[0]) or settings.accelerate
+    ):
         raise BenchError(
             "--own-stack sets our DLRM against TorchRec's. It needs TorchRec, and takes no "
             "--model, --placement or --accelerate."
@@ -262,9 +272,17 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     return settings
 
 
+def _check_sequence(arguments: argparse.Namespace) -> None:
+    names = "model", "data", "tables", "top_mlp", "placement", "embedding_bag", "compile", "wrap"
+    given = [name.replace("_", "-") for name in names if getattr(arguments, name)]
+    given += ["micro-batches"] * (arguments.micro_batches > 1)
+    for flag in given + [name for name in _modes(arguments) if name not in ("sweep", "soak")]:
+        raise BenchError(f"--workload sequence has its own model and batches. Leave out --{flag}.")
+
+
 def _modes(arguments: argparse.Namespace) -> list[str]:
     """Return the flags given that replace the usual run."""
-    names = "tour", "soak", "kernel", "reader", "quality", "sweep"
+    names = "tour", "soak", "kernel", "reader", "quality", "published", "sweep"
     given = [name for name in names if getattr(arguments, name)]
     return given + ["table-kinds"] * (arguments.table_kinds is not None)
 
@@ -368,6 +386,13 @@ def _measure(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, dict[s
         from .modes import quality
 
         return (result := quality.measure(settings, *arguments.quality)), quality.render(result), {}
+    if arguments.published:
+        from .modes import published
+
+        flags = {"published": None, "workload": "sequence", "pipelines": ("sparse-dist",)}
+        workload = _settings(argparse.Namespace(**{**vars(arguments), **flags}))
+        result = published.measure(workload, Path(arguments.published))
+        return result, published.render(result), {}
     if arguments.table_kinds is not None:
         result = table_kinds.measure(settings, arguments.table_kinds, arguments.grown_ids)
         return result, table_kinds_text.render(result), {}

@@ -9,6 +9,15 @@ from .settings import EMBEDDING_BAG, IN_RAM, Settings, row_name
 
 Run = dict[str, Any]
 """A row's identity, and its readings in `rounds`."""
+IDENTITY = (
+    "source",
+    "pipeline",
+    "free_tensors",
+    "variant",
+    "micro_batches",
+    "autocast",
+    "balanced",
+)
 CONFIDENCE = 0.95
 LEAST_FOR_CONFIDENCE = 6
 """The range of fewer rounds holds their median with less than that confidence."""
@@ -45,8 +54,7 @@ def references(settings: Settings, runs: Sequence[Run], run: Run) -> dict[str, R
         return working.get(row_name(source, pipeline, variant=variant, autocast=autocast))
 
     def twin(**changes: Any) -> Run | None:
-        same = "source", "pipeline", "free_tensors", "variant", "micro_batches", "autocast"
-        return working.get(row_name(**{key: run[key] for key in same} | changes))
+        return working.get(row_name(**{key: run[key] for key in IDENTITY} | changes))
 
     if settings.embedding_bag:
         baseline = find("plain", variant=EMBEDDING_BAG)
@@ -65,6 +73,7 @@ def references(settings: Settings, runs: Sequence[Run], run: Run) -> dict[str, R
         ),
         "speed_against_ram": find("embedline", "sparse-dist", IN_RAM),
         "speed_against_unsplit": twin(micro_batches=1) if run["micro_batches"] > 1 else None,
+        "speed_against_unbalanced": twin(balanced=False) if run["balanced"] else None,
         "speed_against_float32": twin(autocast=False) if autocast else None,
     }
     return {key: other for key, other in found.items() if other}

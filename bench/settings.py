@@ -19,8 +19,10 @@ PIPELINES = {
 USUAL_PIPELINES = tuple(PIPELINES)[:4]
 TABLE_KINDS = ("growing", "bytes-per-id", "sequence", "bfloat16", "exchange", "row-wise")
 MODELS = ("torchrec-dlrm", "dlrm", "dcn")
+SEQUENCE_MODELS = ("torchrec-sasrec", "sasrec")
+"""Of the `sequence` workload: one network, on TorchRec's `EmbeddingCollection` or on our tables."""
 ACCELERATED, IN_RAM, FSDP = "accelerated", "in RAM", "FSDP"
-OWN_STACK, COMPILED = "our DLRM", "compiled"
+OWN_STACK, OWN_TABLES, COMPILED = "our DLRM", "our tables", "compiled"
 EMBEDDING_BAG = "nn.EmbeddingBag"
 DENSE_FEATURES = 13
 TAIL_BATCHES = 4
@@ -35,10 +37,11 @@ def row_name(
     variant: str = "",
     micro_batches: int = 1,
     autocast: bool = False,
+    balanced: bool = False,
 ) -> str:
     """Return what a report calls the row with these fields of a `Contender`."""
     parts = f"{micro_batches} micro-batches" * (micro_batches > 1)
-    others = "no freeing" * (not free_tensors), "bfloat16" * autocast
+    others = "no freeing" * (not free_tensors), "bfloat16" * autocast, "balanced" * balanced
     notes = ", ".join(filter(None, [variant, parts, *others]))
     prefix = "torchrec." if source == "torchrec" else ""
     return prefix + PIPELINES.get(pipeline, "plain loop") + (notes and f" ({notes})")
@@ -80,6 +83,7 @@ WORKLOADS = {
     "slow-loader": Workload(1, 100_000, 64, 2048,  1, (256, 128), loader_wait=1),
     "multi-hot":   Workload(1, 200_000, 64, 2048, 10, (256, 128)),
     "memory":      Workload(2,  20_000, 64, 2048, 20, (256, 128), on_the_fly=True),
+    "sequence":    Workload(2, 1_000_000, 64, 128, 10, (), tables=1),
     "disk":        Workload(1, 200_000, 64, 2048,  1, (512, 256), files="cached", **_DISK),
     "disk-cold":   Workload(1, 200_000, 64, 2048,  1, (512, 256), files="cold", **_DISK),
     "gpu":         Workload(1, 200_000, 128, 32_768, 1, (512, 256)),
@@ -124,8 +128,8 @@ class Settings:
     def variant(self) -> str:
         """How the model of our rows differs from that of TorchRec's."""
         flags = {
-            ACCELERATED: self.accelerate, FSDP: self.wrap, OWN_STACK: self.own_stack,
-            COMPILED: self.compile,
+            ACCELERATED: self.accelerate, FSDP: self.wrap,
+            OWN_TABLES if self.has_sequences else OWN_STACK: self.own_stack, COMPILED: self.compile,
         }  # fmt: skip
         return ", ".join(name for name, is_given in flags.items() if is_given)
 
@@ -139,7 +143,11 @@ class Settings:
 
     @property
     def has_own_tables(self) -> bool:
-        return self.model in MODELS[1:]
+        return self.model in (*MODELS[1:], SEQUENCE_MODELS[1])
+
+    @property
+    def has_sequences(self) -> bool:
+        return self.model in SEQUENCE_MODELS
 
     def to_json(self) -> dict[str, Any]:
         """Each key is spelled out, so that renaming a field changes no report."""

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..models import Table
@@ -26,6 +27,18 @@ def dlrm(tables: Sequence[Table], dense_features: int, top_mlp: Sequence[int]) -
         DLRM(embeddings, dense_features, [128, tables[0].dim], [*top_mlp, 1])
     )
     return model
+
+
+def sequence_collection(table: Table) -> nn.Module:
+    torchrec = import_torchrec()
+    config = torchrec.EmbeddingConfig(
+        name=table.name,
+        num_embeddings=table.rows,
+        embedding_dim=table.dim,
+        feature_names=list(table.features),
+    )
+    collection: nn.Module = torchrec.EmbeddingCollection([config], device=torch.device("meta"))
+    return collection
 
 
 def fbgemm_tables(tables: Sequence[Table], lr: float) -> Any:

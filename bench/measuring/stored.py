@@ -17,6 +17,7 @@ def contender_to_json(contender: Contender) -> dict[str, Any]:
         "variant": contender.variant,
         "micro_batches": contender.micro_batches,
         "autocast": contender.autocast,
+        "balanced": contender.balanced,
     }
 
 

@@ -160,7 +160,7 @@ class Pass:
         needed = (len(self._contenders) + 1) * settings.table_bytes
         suits = (
             settings.time_limit is not None
-            and settings.model in MODELS
+            and (settings.model in MODELS or settings.has_sequences)
             and self._device.type == "cpu"
             and settings.workload.placement == "device"
             and not settings.compile

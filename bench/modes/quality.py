@@ -55,7 +55,7 @@ def measure(settings: Settings, train: str, test: str) -> dict[str, Any]:
         "test": {"embedline": ours["test"], "regression": regression, "plain": plain_test},
         "target_auc": target,
         "epochs": {"embedline": our_epochs, "plain": plain_epochs},
-        "seconds": _in_turn(contenders, settings.rounds),
+        "seconds": in_turn(contenders, settings.rounds),
     }
 
 
@@ -90,7 +90,7 @@ def _train_plain_to_the_end(
     return aucs, peers.score(best, sets[2])
 
 
-def _in_turn(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def in_turn(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:

@@ -17,6 +17,8 @@ from ..settings import (
     FSDP,
     IN_RAM,
     OWN_STACK,
+    OWN_TABLES,
+    SEQUENCE_MODELS,
     Settings,
     row_name,
 )
@@ -24,11 +26,10 @@ from ..settings import (
 FORMAT_VERSION = 2
 # Atomic adds make a GPU's sums vary from run to run. On a CPU the loss must be the same bits.
 _GPU_TOLERANCE = 1e-4
-_TOLERANCES = {ACCELERATED: 1e-3, COMPILED: 1e-3, EMBEDDING_BAG: 1e-3, FSDP: 1e-5}
-_MICRO_TOLERANCE = 1e-5
+_TOLERANCES = {ACCELERATED: 1e-3, COMPILED: 1e-3, EMBEDDING_BAG: 1e-3, OWN_TABLES: 1e-3, FSDP: 1e-5}
+_MICRO_TOLERANCE, _BALANCED_TOLERANCE = 1e-5, 1e-4
 # bfloat16 keeps 8 bits, so a difference in the last bit of a float32 can grow to 0.4%.
 _AUTOCAST_TOLERANCE = 1e-2
-_IDENTITY = ("name", "source", "pipeline", "free_tensors", "variant", "micro_batches", "autocast")
 
 
 def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def build(settings: Settings, passes: dict[str, Any]) -> dict[str, Any]:
     timed, runs, rows = passes["time"], passes["time"]["runs"], []
     memory_runs = passes["memory"]["runs"] or [{"rounds": []}] * len(runs)
     for run, memory in zip(runs, memory_runs, strict=True):
-        row = {key: run[key] for key in _IDENTITY}
+        row = {key: run[key] for key in ("name", *ratios.IDENTITY)}
         row["error"] = error_of([*run["rounds"], *memory["rounds"]])
         if not row["error"]:
             row.update(_where_time_went(run["rounds"]))
@@ -154,10 +155,15 @@ def _loss_pairs(settings: Settings, timed: dict[str, Any], run: Run) -> list[_Lo
         reference = [timed["stale_losses"][run["name"]]]
     elif run["micro_batches"] > 1:
         allowed = _MICRO_TOLERANCE
+    elif run["balanced"]:  # the ranks have traded sequences, so only their mean stays
+        own, reference = (
+            [[statistics.fmean(each)] * len(each) for each in x] for x in (own, reference)
+        )
+        allowed = _BALANCED_TOLERANCE
     elif run["source"] == "plain" and autocast and settings.compare_autocast:
         reference, allowed = plain(variant, autocast=False), _AUTOCAST_TOLERANCE
     elif run["source"] == "plain" and variant and OWN_STACK not in variant:  # it starts elsewhere
-        reference = plain(settings.variant if settings.own_stack else "")
+        reference = plain(settings.variant if OWN_STACK in settings.variant else "")
         allowed = max(_TOLERANCES[each] for each in variant.split(", "))
     if timed["environment"]["device"] != "cpu":
         allowed = max(allowed, _GPU_TOLERANCE)
@@ -262,6 +268,8 @@ def heading(report: dict[str, Any]) -> list[str]:
         facts[2:] = [f"its own batches, taken to have {workload['batch_size']:,} rows"]
     elif settings["data"]:
         facts.append(f"{report['data_rows']:,} rows of {settings['data']}")
+    elif settings["model"] in SEQUENCE_MODELS:
+        facts.append(f"median length {workload['ids_per_bag']}")
     else:
         facts.append(f"ids a bag {workload['ids_per_bag']}")
     if workload["placement"] != "device":
@@ -328,7 +336,7 @@ def floor_notes(report: dict[str, Any]) -> list[str]:
     )
     lines = [f"Machine: {products}; memory reads at {rates['bytes_per_second'] / 1e9:,.0f} GB/s."]
     if not work:
-        return [*lines, "Floor: none, since the work of your own model cannot be counted."]
+        return [*lines, "Floor: none, since the work of this model is not counted."]
     for autocast in sorted({row["autocast"] for row in report["results"]}):
         computing, moving = _floor_ms(report, autocast)
         lines.append(
@@ -362,8 +370,8 @@ def notes(report: dict[str, Any]) -> list[str]:
             f"{report['fastest_peer']}: {spread(ratio(best, 'speed_against_fastest_peer'))}."
         )
     for row in ours:
-        for key, twin in ("unsplit", "unsplit"), ("float32", "in float32"):
-            if (key := f"speed_against_{key}") in row:
+        for twin in ("unsplit", "unbalanced", "in float32"):
+            if (key := f"speed_against_{twin.removeprefix('in ')}") in row:
                 lines.append(f"{row['name']}, against the same {twin}: {spread(ratio(row, key))}.")
     if settings.get("wrap"):
         kept = {row["variant"] or "DDP": row["dense_bytes"] for row in rows}
@@ -384,10 +392,8 @@ def notes(report: dict[str, Any]) -> list[str]:
             if call["reason"] and call["mode"]:
                 lines.append(f"{row['name']} holds back {call['module']}: {call['reason']}.")
         for other in rows:
-            is_twin = all(
-                other[key] == row[key]
-                for key in ("pipeline", "variant", "micro_batches", "autocast")
-            )
+            same = {*ratios.IDENTITY} - {"free_tensors"}
+            is_twin = all(other.get(key) == row.get(key) for key in same)
             if is_twin and not other["free_tensors"] and row["memory_p90_bytes"] is not None:
                 freed, held = row["memory_p90_bytes"], other["memory_p90_bytes"]
                 change = f" ({freed / held - 1:+.1%})" if held >= 2**20 else ""

@@ -10,6 +10,7 @@ import torch
 from ... import pipelines
 from .. import host, torchrec_adapter
 from ..settings import EMBEDDING_BAG, IN_RAM, PIPELINES, Settings, row_name
+from . import sequences
 from .loops import PlainLoop, StaleLoop, under_autocast
 from .subjects import Subject
 
@@ -27,6 +28,8 @@ class Contender:
     prefetch_batches: int = 1
     micro_batches: int = 1
     autocast: bool = False
+    balanced: bool = False
+    """Whether a stage evens out the ranks' tokens."""
     stale_modules: frozenset[str] | None = None
     """Makes a plain loop the reference for SemiSync, which looks these modules up ahead."""
 
@@ -34,7 +37,7 @@ class Contender:
     def name(self) -> str:
         return row_name(
             self.source, self.pipeline, self.free_tensors, self.variant, self.micro_batches,
-            self.autocast,
+            self.autocast, self.balanced,
         )  # fmt: skip
 
     @property
@@ -63,6 +66,8 @@ class Contender:
             options["custom_model_fwd"] = lambda batch: (subject.model(batch)[0],) * 2
         if self.autocast:
             options["autocast"] = torch.bfloat16
+        if self.balanced:
+            options["schedule"] = sequences.with_balancing
         kind = getattr(pipelines, PIPELINES[self.pipeline])
         with kind(*arguments, **options, free_tensors=self.free_tensors) as pipeline:
             yield pipeline
@@ -82,6 +87,8 @@ def contenders(settings: Settings) -> list[Contender]:
         ]
         if settings.micro_batches > 1 and key not in ("base", "semi-sync"):
             rows.append(replace(rows[-len(freeing)], micro_batches=settings.micro_batches))
+        if settings.has_sequences and workload.ranks > 1 and key == "sparse-dist":
+            rows.append(replace(rows[-len(freeing)], balanced=True))
     if workload.placement == "disk" and settings.table_bytes < host.ram_bytes() / 2:
         rows.append(Contender("embedline", "sparse-dist", variant=IN_RAM))
     if settings.embedding_bag:

@@ -31,12 +31,14 @@ from ..settings import (
     IN_RAM,
     MODELS,
     OWN_STACK,
+    OWN_TABLES,
+    SEQUENCE_MODELS,
     TAIL_BATCHES,
     BenchError,
     Settings,
     Setup,
 )
-from . import table_files
+from . import sequences, table_files
 from .embedding_bags import EmbeddingBags
 
 # At higher rates, sums of 20 ids a bag diverge.
@@ -72,7 +74,7 @@ class SubjectFactory:
     def __init__(self, settings: Settings, setup: Setup, folder: Path) -> None:
         self._settings, self._setup = settings, setup
         self._folder, self._in_ram = folder / f"tables-{setup.rank}", False
-        is_built_in = settings.model in MODELS
+        is_built_in = settings.model in MODELS or settings.has_sequences
         self._factory: Callable[..., Any] = (
             self._built_in if is_built_in else _load_factory(settings.model)
         )
@@ -91,6 +93,8 @@ class SubjectFactory:
         self._on_bags = variant == EMBEDDING_BAG
         is_own_stack = OWN_STACK in variant or (self._on_bags and self._settings.own_stack)
         self._name = "dlrm" if is_own_stack else self._settings.model
+        if OWN_TABLES in variant:
+            self._name = SEQUENCE_MODELS[1]
         subject = self._make()
         if ACCELERATED in variant:
             models.accelerate(subject.model)
@@ -134,6 +138,8 @@ class SubjectFactory:
     def _place(self, model: nn.Module) -> nn.Module:
         device, is_alone = self._setup.device, self._setup.world_size == 1
         policy = _wrap_policy(self._wrap, model) if self._wrap else None
+        if self._settings.has_sequences:  # sharded already, unless it has no need to be
+            return model
         if collections(model):
             return models.shard(
                 model, device, sharding="table_wise", table_optimizer=TABLE_OPTIMIZER,
@@ -156,6 +162,8 @@ class SubjectFactory:
 
     def _built_in(self, setup: Setup) -> nn.Module:
         name, workload, tables = self._name, self._settings.workload, list(setup.tables)
+        if name in SEQUENCE_MODELS:
+            return sequences.model(setup, name == SEQUENCE_MODELS[1], TABLE_OPTIMIZER)
         if name == "torchrec-dlrm":
             return torchrec_adapter.dlrm(tables, setup.dense_features, workload.top_mlp)
         if not self._in_ram:
@@ -199,6 +207,10 @@ class SubjectFactory:
 
     def _generate(self) -> Iterator[Any]:
         setup = self._setup
+        if self._settings.has_sequences:
+            return sequences.batches(
+                setup, self._settings.workload.ids_per_bag, self._settings.seed
+            )
         if self.log:
             return self.log.batches(setup.tables, setup.batch_size, setup.rank, setup.world_size)
         return synthetic_batches(

@@ -16,7 +16,7 @@ from .batch import owners
 
 
 def attend(qkv: torch.Tensor, bias: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
-    """Return each token's mix of values, shaped (tokens, heads × width)."""
+    """Return each token's mix of values, shaped (tokens, heads * width)."""
     if qkv.is_cpu and are_plain(qkv, bias) and has_jit() and bias.dtype == torch.float32:
         mixed: torch.Tensor = _JaggedAttention.apply(qkv.float(), bias, lengths.long())
         return mixed.flatten(1)

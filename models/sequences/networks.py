@@ -53,6 +53,16 @@ def _resolve(embeddings: Any) -> tuple[nn.Module, int]:
     return embeddings, dim
 
 
+def _untraced_loss(
+    model: "_HistoryModel", found: Any, batch: SequenceBatch
+) -> tuple[torch.Tensor, Output]:
+    """TorchRec's pipelines trace a model with torch.fx, which cannot follow the batch's lengths."""
+    return model._loss(found, batch)
+
+
+torch.fx.wrap("_untraced_loss")
+
+
 class _HistoryModel(nn.Module):
     """The table, the score and the loss. A subclass turns the histories' rows into states."""
 
@@ -79,7 +89,7 @@ class _HistoryModel(nn.Module):
         Raises:
             ValueError: If the batch has no negatives, or does not fit the model.
         """
-        return self._loss(self.embeddings(batch.ids), batch)
+        return _untraced_loss(self, self.embeddings(batch.ids), batch)
 
     def _loss(self, found: Any, batch: SequenceBatch) -> tuple[torch.Tensor, Output]:
         bags = bags_by_key(batch.ids)
@@ -142,7 +152,7 @@ class _HistoryModel(nn.Module):
     def _queries_after(
         self, places: torch.Tensor, sequences: torch.Tensor, lengths: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """For some items of the histories, return the first query that has seen each, and how many."""
+        """For some history items, return the first query that has seen each, and how many have."""
         raise NotImplementedError
 
     def _last_states(self, rows: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:

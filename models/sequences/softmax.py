@@ -42,7 +42,7 @@ def scores_of(left: torch.Tensor, right: torch.Tensor, bias: Any = None) -> torc
 
 
 class _LogSum(torch.autograd.Function):
-    """It makes one matrix of queries × negatives, where torch's operators would make five."""
+    """It makes one matrix of queries by negatives, where torch's operators would make five."""
 
     @staticmethod
     def forward(ctx: Any, queries: Any, negatives: Any, corrections: Any, *left_out: Any) -> Any:

@@ -10,7 +10,9 @@ from ..formats.base import TableFile
 from ..formats.dialect import match_key, without_type
 
 _PATTERNS = {  # of each role, the plainest names first
-    "user": ["(user|u)(id|idx)?", "(customer|visitor|member|reviewer|account)(id)?", "session(id)?"],
+    "user": [
+        "(user|u)(id|idx)?", "(customer|visitor|member|reviewer|account)(id)?", "session(id)?",
+    ],
     "item": [
         "(item|i)(id|idx)?",
         "(movie|product|article|book|song|track|video|news|game|business|place|poi|venue|location)"
@@ -55,7 +57,7 @@ def choose(
                 f"{file.path}: it is not clear which column is the {role}. Pass --{role} with one "
                 f"of {', '.join((candidates or names)[:12])}{hint}."
             )
-        found |= {role: name for name in candidates}
+        found |= {role: candidates[0]} if candidates else {}
         taken |= {*candidates}
     return Columns(found["user"], found["item"], found.get("time"), tuple(names))
 

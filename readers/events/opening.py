@@ -119,7 +119,7 @@ class _Scan:
     ) -> None:
         self._roles, self._missing = roles, options.missing
         self.names = [roles.user, roles.item, *filter(None, [roles.time])]
-        self.hashed, self.checksums = ScratchArray(sorting.HASHED), [0, 0, 0]
+        self.hashed, self.checksums = ScratchArray(sorting.HASHED), [0] * len(sorting.FIELDS)
         numberings = (
             (earlier.users if keeps_users else None, earlier.items) if earlier else (None, None)
         )
@@ -140,23 +140,28 @@ class _Scan:
             texts = joined_ids(block.columns[self.names[at]], notation).filter(is_whole)
             self.builders[at].add(pc.utf8_trim_whitespace(texts), events[role])
         if self._roles.time and len(events):
-            events["time"] = self._times(file, block, self._roles.time, np.flatnonzero(is_whole))
-        for at, field in enumerate(("user", "item", "time")):
+            rows = np.flatnonzero(is_whole)
+            events["time"], events["rest"] = self._times(file, block, self._roles.time, rows)
+        for at, field in enumerate(sorting.FIELDS):
             self.checksums[at] = zlib.crc32(events[field].tobytes(), self.checksums[at])
         self.hashed.write(events)
 
-    def _times(self, file: TableFile, block: Block, name: str, rows: np.ndarray) -> np.ndarray:
-        """Return whole numbers that are ordered as the times are."""
+    def _times(
+        self, file: TableFile, block: Block, name: str, rows: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        """Return whole numbers that are ordered as the times are, and others for their ties."""
         with locating_errors(block, name) as cells:
             try:
-                times = parse_times(as_text(cells).take(rows), file.decimal_mark)
+                times = parse_times(texts := as_text(cells).take(rows), file.decimal_mark)
             except CellError as bad:
                 raise CellError(int(rows[bad.row]), str(bad)) from None
             if self._has_dates not in (None, has_dates := times.dtype.kind == "M"):
                 raise CellError(int(rows[0]), "dates and numbers are mixed. Give all rows one kind")
         self._has_dates, bits = has_dates, (times if has_dates else times + 0.0).view(np.int64)
+        if has_dates:
+            return bits, 0
         # The bits of a float ascend with it, except that those of a negative one descend.
-        return bits if has_dates else np.where(bits < 0, bits ^ (2**63 - 1), bits)
+        return np.where(bits < 0, bits ^ (2**63 - 1), bits), _lost_in_rounding(texts, times)
 
     def notes(self) -> list[str]:
         text = (
@@ -164,6 +169,17 @@ class _Scan:
             f"{self._first_left_out}. If words such as NA are ids, pass --missing ''"
         )
         return [text] * bool(self._left_out)
+
+
+def _lost_in_rounding(texts: Any, times: np.ndarray) -> np.ndarray:
+    """A float drops the last digits of a whole number over 2**53, such as a time in nanoseconds."""
+    lost = np.zeros(len(times), np.int64)
+    if times.max() >= 2**53:
+        texts = pc.utf8_trim_whitespace(texts)
+        is_long = pc.match_substring_regex(texts, r"^\d{16,19}$").to_numpy(zero_copy_only=False)
+        exact = texts.filter(is_long).cast("uint64").to_numpy()
+        lost[is_long] = (exact - times[is_long].astype(np.uint64)).view(np.int64)
+    return lost
 
 
 def _single_ids(block: Block, name: str, notation: Notation) -> tuple[np.ndarray, np.ndarray]:

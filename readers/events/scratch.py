@@ -71,5 +71,5 @@ def _naming_the_folder() -> Iterator[None]:
     except OSError as error:
         raise DataError(
             f"The events cannot be sorted in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR "
-            "to a folder with 44 bytes of room for each event."
+            "to a folder with 48 bytes of room for each event."
         ) from None

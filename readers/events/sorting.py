@@ -6,8 +6,10 @@ from .histories import Events
 from .numbering import Numbering
 from .scratch import ScratchArray, ranges_of
 
-HASHED = np.dtype([("user", np.uint64), ("item", np.uint64), ("time", np.int64)])
-_NUMBERED = np.dtype([("user", np.int32), ("item", np.int32), ("time", np.int64)])
+FIELDS = "user", "item", "time", "rest"
+"""`rest` orders the events whose `time` has been rounded to the same number."""
+HASHED = np.dtype(list(zip(FIELDS, [np.uint64, np.uint64, np.int64, np.int16], strict=True)))
+_NUMBERED = np.dtype(list(zip(FIELDS, [np.int32, np.int32, np.int64, np.int16], strict=True)))
 
 
 def group(
@@ -26,8 +28,8 @@ def group(
     histories, lengths = ScratchArray(np.int32), counts.copy()
     for own, start in zip(ranges, starts, strict=True):
         events = by_range.read([start], [counts[own].sum()])
-        events = events[np.lexsort((events["time"], events["user"]))]  # ties keep their order
-        ordered = events["item"]
+        # Ties keep their order.
+        ordered = events["item"][np.lexsort((events["rest"], events["time"], events["user"]))]
         if after is not None:
             old = after.read(own[own < len(after.lengths)])
             ordered, lengths[own] = _continued(old, earlier[own], ordered, counts[own])
@@ -44,7 +46,7 @@ def _by_range(
     for block in hashed.blocks():
         events = np.empty(len(block), _NUMBERED)
         events["user"], events["item"] = users.numbers(block["user"]), items.numbers(block["item"])
-        events["time"] = block["time"]
+        events["time"], events["rest"] = block["time"], block["rest"]
         ranges = np.searchsorted(lasts, events["user"])
         ends = np.bincount(ranges, minlength=len(lasts)).cumsum()
         for at, own in enumerate(np.split(events[ranges.argsort(kind="stable")], ends[:-1])):

@@ -307,6 +307,10 @@ def test_quality_with_no_flags(criteo_file, name, target):
         "prediction",
         "reading",
         "run_folder",
+        "tasks/clicks",
+        "tasks/item_network",
+        "tasks/ranker",
+        "tasks/ranking",
         "training",
         "vocabulary",
     ],
@@ -315,7 +319,7 @@ def test_the_trainer_uses_only_public_names(name):
     """So these files can serve as an example of a user's own training program."""
     tree, theirs = ast.parse((ROOT / f"trainer/run/{name}.py").read_text()), set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.level == 3 and node.module:
+        if isinstance(node, ast.ImportFrom) and node.level == 3 + name.count("/") and node.module:
             theirs |= {(node.module, alias.name) for alias in node.names}
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("models", "pipelines"):
             theirs.add((node.value.id, node.attr))

@@ -12,7 +12,7 @@ class History:
 
     Attributes:
         epochs: Each finished epoch's `train_loss` and `valid` metrics.
-        best: From 1, the epoch with the best validation AUC, NDCG or else loss; with none, the last.
+        best: From 1, the epoch with the best validation AUC, NDCG or loss; with none, the last.
         loss_sum: The summed loss of this rank's rows in the epoch that is under way.
         rows: The number of those rows.
     """

@@ -51,7 +51,7 @@ class RankingRun:
     def recommendations(
         self, events: Events, users: np.ndarray, top: int, keep_seen: bool
     ) -> Iterator[Any]:
-        """Yield record batches of `SCHEMA`. A user with no known item, or no item left, has no row."""
+        """Yield record batches of `SCHEMA`. A user with no known item, or none left, has no row."""
         top = min(top, len(self.events.item_ids))
         for block in ranker.blocks(events, users, top):
             found = self.ranker.top(events, block, top, keep_seen)
@@ -99,6 +99,7 @@ def recommend(
             served += ranks.count(1)
     if served < len(users):
         say(
-            f"  note: {len(users) - served:,} users get nothing. They have no known item, or have seen all"
+            f"  note: {len(users) - served:,} users get nothing. They have no known item, or "
+            "have seen all"
         )
     return served

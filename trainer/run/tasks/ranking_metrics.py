@@ -10,7 +10,7 @@ def summed_metrics(
 
     Args:
         best: Each user's items, the best first, with -1 for none. It has up to `top` columns.
-        targets: The items that the users should get, one user's after the other. Repeats count once.
+        targets: The items that the users should get, user by user. Repeats count once.
         counts: How many of those each user has: 1 or more.
         top: The length of an ideal list.
     """
