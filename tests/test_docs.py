@@ -127,6 +127,7 @@ def documented_flags(text):
         ("train", "train.md", "Flags"),
         ("predict", "train.md", "Predict"),
         ("export", "serving.md", "Export"),
+        ("recommend", "sequences.md", "Recommend"),
         ("bench", "benchmark.md", "Flags"),
     ],
 )
@@ -143,7 +144,7 @@ def test_the_gpu_checks_flags_are_those_in_its_table():
 
 def test_every_flag_that_a_page_mentions_exists():
     known = flags_of() | flags_of("train") | flags_of("predict") | flags_of("bench")
-    known |= flags_of("export") | documented_flags(read(DOCS / "gpu.md"))
+    known |= flags_of("export") | flags_of("recommend") | documented_flags(read(DOCS / "gpu.md"))
     known |= {"--no-deps", "--nproc-per-node", "--standalone"}  # of pip and torchrun
     mentioned = {(page.name, flag) for page in MANUAL for flag in FLAG.findall(read(page))}
     assert {(page, flag) for page, flag in mentioned if flag not in known} == set()
@@ -180,6 +181,7 @@ PRINTED = {
     "models.md": r"Size\(\[64\]\)",
     "pipelines.md": r"epochs=2, .*steps=20",
     "ranks.md": r"Rank 0 ran out after 10 batches",
+    "sequences.md": r"test of epoch \d+: HR@10 0\.[5-9]",
     "serving.md": r"^\[0\.\d+ +0\.\d+ *\]$",
     "staged.md": r"pipelined from batch\.sparse_features",
     "step.md": r"^2$",
@@ -189,6 +191,7 @@ PRINTED = {
 WRITTEN = {
     "checkpoints.md": "run/checkpoint.json",
     "getting-started.md": "checkpoint/checkpoint.json",
+    "sequences.md": "recommendations.csv",
     "train.md": "scores.csv",
 }
 SLOW = ["benchmark", "checkpoints", "getting-started", "migration", "ranks", "train"]

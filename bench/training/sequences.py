@@ -1,7 +1,6 @@
 """The model and the batches of the `sequence` workload."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -31,9 +30,7 @@ def model(setup: Setup, has_own_tables: bool, optimizer: models.TableOptimizer) 
         if setup.world_size == 1:
             return network.to(setup.device)
         return models.shard(network, setup.device, sharding="row_wise")
-    sharded = models.shard(
-        network, setup.device, sharding=os.environ.get("SH", "row_wise"), table_optimizer=optimizer
-    )
+    sharded = models.shard(network, setup.device, sharding="row_wise", table_optimizer=optimizer)
     for shard in sharded.state_dict()[f"embeddings.embeddings.{table.name}.weight"].local_shards():
         rows = shard.metadata.shard_offsets[0] + torch.arange(len(shard.tensor))
         shard.tensor.detach().copy_(own.read(table.name, rows))

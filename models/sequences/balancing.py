@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .batch import HISTORY, TARGET, SequenceBatch, bags_by_key, keyed, spans
+from .batch import HISTORY, TARGET, SequenceBatch, bags_by_key, keyed
 
 
 def balance_tokens(batch: SequenceBatch, group: Any = None) -> SequenceBatch:
@@ -30,42 +30,44 @@ def balance_tokens(batch: SequenceBatch, group: Any = None) -> SequenceBatch:
     """
     if not dist.is_initialized() or (ranks := dist.get_world_size(group)) == 1:
         return batch
+    # In NumPy, since each of torch's operators would pass the GIL to the step's thread and back.
     rank, device, bags = dist.get_rank(group), batch.weights.device, bags_by_key(batch.ids)
-    ids = torch.cat([bags[HISTORY][0], bags[TARGET][0]]).cpu()
-    lengths = torch.stack([bags[HISTORY][1], bags[TARGET][1]], 1).cpu()
+    ids, lengths = ([bags[key][at].cpu().numpy() for key in (HISTORY, TARGET)] for at in (0, 1))
     # A row for each sequence: its two lengths and its weight. float64 holds all three exactly.
-    facts, sources = _gather(torch.cat([lengths.double(), batch.weights.cpu()[:, None]], 1), group)
-    sizes = facts[:, :2].sum(1).long()
-    targets = torch.from_numpy(_assign(sizes.numpy(), ranks))
-    is_sent, is_received = sources == rank, targets == rank
+    own = np.stack([*lengths, batch.weights.double().cpu().numpy()], 1)
+    counts = _exchange(np.full(ranks, len(own)), [1] * ranks, [1] * ranks, group)
+    facts = _exchange(np.tile(own, (ranks, 1)), [len(own)] * ranks, counts.tolist(), group)
+    sizes, sources = facts[:, :2].sum(1).astype(np.int64), np.arange(ranks).repeat(counts)
+    takers = _assign(sizes, ranks)
+    is_sent, is_received = sources == rank, takers == rank
 
-    def ids_by_rank(is_chosen: torch.Tensor, of_rank: torch.Tensor) -> list[int]:
-        return sizes.new_zeros(ranks).index_add_(0, of_rank[is_chosen], sizes[is_chosen]).tolist()
+    def ids_by_rank(is_chosen: np.ndarray, of_rank: np.ndarray) -> list[int]:
+        return [*map(int, np.bincount(of_rank[is_chosen], sizes[is_chosen], ranks))]
 
     # A sequence travels whole: its history, and then its targets.
-    starts = (lengths.T.flatten().cumsum(0) - lengths.T.flatten()).view(2, -1).T
-    order = targets[is_sent].argsort(stable=True)
-    sent = ids[spans(starts[order].flatten(), lengths[order].flatten())]
-    received = sent.new_empty(int(sizes[is_received].sum()))
-    counts = ids_by_rank(is_received, sources), ids_by_rank(is_sent, targets)
-    dist.all_to_all_single(received, sent, *counts, group=group)
+    owners = np.tile(np.arange(len(own)), 2).repeat(np.concatenate(lengths))
+    sent = np.concatenate(ids)[np.lexsort((owners, takers[is_sent][owners]))]
+    received = _exchange(
+        sent, ids_by_rank(is_sent, takers), ids_by_rank(is_received, sources), group
+    )
 
-    lengths = facts[is_received, :2].long()
-    starts = (lengths.flatten().cumsum(0) - lengths.flatten()).view(-1, 2)
-    for key, start, length in zip((HISTORY, TARGET), starts.T, lengths.T, strict=True):
-        bags[key] = received[spans(start, length)].to(device), length.to(device)
-    return replace(batch, ids=keyed(bags), weights=facts[is_received, 2].to(batch.weights))
+    new_lengths = facts[is_received, :2].astype(np.int64)
+    parts = np.tile([0, 1], len(new_lengths)).repeat(new_lengths.ravel())
+    for at, key in enumerate((HISTORY, TARGET)):
+        values, counted = (
+            torch.from_numpy(received[parts == at]),
+            torch.from_numpy(new_lengths[:, at]),
+        )
+        bags[key] = values.to(device), counted.to(device)
+    weights = torch.from_numpy(facts[is_received, 2]).to(batch.weights)
+    return replace(batch, ids=keyed(bags), weights=weights)
 
 
-def _gather(rows: torch.Tensor, group: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return all ranks' rows, and the rank of each."""
-    ranks = dist.get_world_size(group)
-    counts = torch.empty(ranks, dtype=torch.long)
-    dist.all_to_all_single(counts, torch.full((ranks,), len(rows)), group=group)
-    gathered = rows.new_empty(int(counts.sum()), rows.shape[1])
-    sizes = counts.tolist(), [len(rows)] * ranks
-    dist.all_to_all_single(gathered, rows.repeat(ranks, 1), *sizes, group=group)
-    return gathered, torch.repeat_interleave(counts)
+def _exchange(rows: np.ndarray, to_each: list[int], from_each: list[int], group: Any) -> np.ndarray:
+    received = np.empty((sum(from_each), *rows.shape[1:]), rows.dtype)
+    tensors = torch.from_numpy(received), torch.from_numpy(rows)
+    dist.all_to_all_single(*tensors, from_each, to_each, group=group)
+    return received
 
 
 def _assign(sizes: np.ndarray, ranks: int) -> np.ndarray:

@@ -72,8 +72,8 @@ def open_log(settings: Settings, say: Say) -> Log:
             )
         if short_users := int((is_active & ~is_long).sum()):
             say(
-                f"  note: {short_users:,} users have under {_LEAST_EVENTS} events, so none of theirs "
-                "is held out"
+                f"  note: {short_users:,} users have under {_LEAST_EVENTS} events, so none of "
+                "theirs is held out"
             )
         if settings.task == "next-item" and test is None:
             test = HeldOut(*train.split(is_long))
