@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..models import Table
+from ..models import SequenceBatch, Table
 from ..models.integration import bag_collection, import_torchrec
 
 
@@ -31,6 +31,7 @@ def dlrm(tables: Sequence[Table], dense_features: int, top_mlp: Sequence[int]) -
 
 def sequence_collection(table: Table) -> nn.Module:
     torchrec = import_torchrec()
+    torchrec.Pipelineable.register(SequenceBatch)  # TorchRec's pipelines ask for the type
     config = torchrec.EmbeddingConfig(
         name=table.name,
         num_embeddings=table.rows,

@@ -7,7 +7,6 @@ from typing import Any
 
 from ..batch import Batch
 from ..compat.installation import InstallationError, import_torchrec
-from ..sequences.batch import SequenceBatch
 
 
 @functools.cache
@@ -31,6 +30,5 @@ def is_loaded() -> bool:
 def require_torchrec() -> Any:
     """Return the module `torchrec`, or raise InstallationError with the command to repair it."""
     torchrec = import_torchrec()
-    for kind in (Batch, SequenceBatch):
-        torchrec.Pipelineable.register(kind)  # TorchRec's pipelines ask for the type
+    torchrec.Pipelineable.register(Batch)  # TorchRec's pipelines ask for the type
     return torchrec

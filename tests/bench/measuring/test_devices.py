@@ -110,7 +110,8 @@ def result_on(device, memory):
             ("ours (no freeing)", "embedline", False),
             ("torchrec.TrainPipelineSparseDist", "torchrec", True),
         ]
-        same = {"pipeline": "", "variant": "", "micro_batches": 1, "autocast": False}
+        same = {"pipeline": "", "variant": "", "micro_batches": 1}
+        same.update(autocast=False, balanced=False)
         same["rounds"] = [measured]
         return [{"name": n, "source": s, "free_tensors": f, **same} for n, s, f in rows]
 

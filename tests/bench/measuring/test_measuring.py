@@ -28,6 +28,7 @@ def run(name, source, rounds, loss=0.5, **identity):
         "free_tensors": True,
         "variant": "",
         "micro_batches": 1,
+        "balanced": False,
         "autocast": False,
         "rounds": [{"readings": r, "total": sum(r), **facts} for r in rounds],
         **identity,
