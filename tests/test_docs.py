@@ -181,7 +181,7 @@ PRINTED = {
     "models.md": r"Size\(\[64\]\)",
     "pipelines.md": r"epochs=2, .*steps=20",
     "ranks.md": r"Rank 0 ran out after 10 batches",
-    "sequences.md": r"test of epoch \d+: HR@10 0\.[5-9]",
+    "sequences.md": r"test of epoch \d+: HR@10 (1|0\.9)",
     "serving.md": r"^\[0\.\d+ +0\.\d+ *\]$",
     "staged.md": r"pipelined from batch\.sparse_features",
     "step.md": r"^2$",

@@ -104,11 +104,11 @@ def _time_epochs(file: str, options: dict[str, Any], rounds: int) -> dict[str, A
         return schedule.insert(stage, after="load")
 
     def our_epoch() -> None:
-        with TrainPipelineSparseDist(model, optimizer, "cpu", schedule=with_negatives) as pipeline:
+        pipeline: Any = TrainPipelineSparseDist(model, optimizer, "cpu", schedule=with_negatives)
+        with pipeline, contextlib.suppress(StopIteration):
             batches = iter(loader)
-            with contextlib.suppress(StopIteration):
-                while True:
-                    pipeline.progress(batches)
+            while True:
+                pipeline.progress(batches)
 
     our_epoch()  # gives the items their rows, and compiles
     rows = tables.read("item", torch.arange(len(events.item_ids)))

@@ -50,8 +50,8 @@ def top_items(
         block[rows[own], columns[own] - first] = -np.inf
         run(_keep_best, threads_for(block.size), block, first, best, scores)
     order = np.lexsort((best, -scores))
-    best, scores = (torch.from_numpy(np.take_along_axis(x, order, 1)) for x in (best, scores))
-    return best, scores
+    best, scores = (np.take_along_axis(each, order, 1) for each in (best, scores))
+    return torch.from_numpy(best), torch.from_numpy(scores)
 
 
 @kernel

@@ -78,12 +78,9 @@ def recommend(
     model = RankingRun(run, folder, checkpoint, device)
     events, served = model.events, 0
     if files:
-        options = {role: given.get(role) for role in ("user", "item", "time")}
-        say(
-            events := open_events(
-                files, like=events, **options, **reading.text_options(run.settings)
-            )
-        )
+        options: dict[str, Any] = {role: given.get(role) for role in ("user", "item", "time")}
+        events = open_events(files, like=events, **options, **reading.text_options(run.settings))
+        say(events)
         if out is not None and out.exists() and any(map(out.samefile, events.paths)):
             raise UserError(f"--out: {out} is one of the input files. Name another.")
         if unknown := len(events.item_ids) - len(model.events.item_ids):

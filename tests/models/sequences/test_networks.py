@@ -107,21 +107,21 @@ def _steps(kind, rank=0, ranks=1):
 
 
 def _weights(model):
-    return [rows_of(model), *(each.detach() for each in model.parameters())]
+    return [rows_of(model), *(each.detach().cpu() for each in model.parameters())]
 
 
-def _plain(kind):
-    model = build(kind)
+def _plain(kind, rows=None):
+    model = build(kind, rows)
     plain_loop(model, make_optimizer(model, lr=0.1), [*map(SAMPLER, _steps(kind))])
     return _weights(model)
 
 
-def _pipelined(kind, name="sparse_dist", balances=False):
-    model, place = build(kind), ()
+def _pipelined(kind, name="sparse_dist", balances=False, device="cpu", rows=None):
+    model, place = build(kind, rows).to(device), ()
     if dist.is_initialized():
         model, place = shard(model, "cpu"), (dist.get_rank(), dist.get_world_size())
     options = {"schedule": lambda schedule: _with_stages(schedule, balances)}
-    with PIPELINES[name](model, make_optimizer(model, lr=0.1), "cpu", **options) as pipeline:
+    with PIPELINES[name](model, make_optimizer(model, lr=0.1), device, **options) as pipeline:
         outputs = drain(pipeline, _steps(kind, *place))
     return _weights(model), [len(output.labels) for output in outputs]
 
@@ -140,6 +140,13 @@ def test_row_wise_ranks_train_as_one_process_with_and_without_balancing(kind, tw
         torch.testing.assert_close([first, second], [_plain(kind)] * 2, atol=2e-5, rtol=1e-4)
         gaps.append(abs(targets[0] - others[0]))
     assert gaps[1] <= 2 < gaps[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_trains_as_the_cpu(kind, device):
+    found = _pipelined(kind, device=device, rows=ITEMS)[0]
+    torch.testing.assert_close(found, _plain(kind, ITEMS), atol=1e-3, rtol=1e-3)
 
 
 def _balanced(lengths_by_rank):
