@@ -87,7 +87,10 @@ class Model(DLRM):
 
 def build(tables, optimizer="rowwise_adagrad", wrap=lambda model: model):
     torch.manual_seed(0)
-    embeddings = EmbeddingTables(tables, TableOptimizer(optimizer, 0.05, weight_decay=0.01))
+    eps = 0.1 if optimizer == "sc_adagrad" else 1e-8  # its first step is about lr / gradient
+    embeddings = EmbeddingTables(
+        tables, TableOptimizer(optimizer, 0.05, eps=eps, weight_decay=0.01)
+    )
     model = wrap(Model(embeddings, dense_features=2, bottom_mlp=(), top_mlp=(8,)))
     return model, make_optimizer(model, lr=0.1, momentum=0.9)
 
