@@ -31,6 +31,10 @@ def run(arguments: argparse.Namespace) -> None:
     given = given_options(arguments, _FROM_TRAIN)
     if arguments.top < 1:
         raise UserError(f"--top must be 1 or more, not {arguments.top}.")
+    for role in () if arguments.files else sorted({"user", "item", "time"} & given.keys()):
+        raise UserError(
+            f"--{role} names a column of a FILE of histories. Add one, or leave it out."
+        )
     out = None if arguments.out in (None, "-") else Path(arguments.out)
     if out:
         check_writable("--out", arguments.out)

@@ -27,7 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `embedline train` to `parser`, and set `run` as the function to call."""
     parser.description = (
         "Train a recommendation model on a click log, on ratings or on a log of events. Criteo and "
-        "MovieLens files need no flags; for others, the columns' roles are inferred and printed."
+        "MovieLens files need no flags; for others, the columns' roles are inferred and printed. "
+        "Unless they say otherwise, the defaults below are those of --task click."
     )
     parser.usage = "%(prog)s FILE... [options]"
     parser.allow_abbrev = False

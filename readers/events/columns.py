@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..errors import DataError
 from ..features.roles import resolve
 from ..formats.base import TableFile
-from ..formats.dialect import match_key, without_type
+from ..formats.dialect import column_name, match_key, without_type
 
 _PATTERNS = {  # of each role, the plainest names first
     "user": [
@@ -18,13 +18,17 @@ _PATTERNS = {  # of each role, the plainest names first
         "(movie|product|article|book|song|track|video|news|game|business|place|poi|venue|location)"
         "(id)?|sku|asin|isbn",
     ],
-    "time": ["timestamp|time|ts|datetime|(event|unix|unixreview)time(stamp)?", "date|.*edat"],
+    "time": [
+        "(event|unix)?(timestamp|ts|datetime)(s|ms|us|ns|utc)?|(event|unix|unixreview)time",
+        "(event|order|invoice|purchase|transaction|review|click)?(date|time|datetime)|.*edat|tdat",
+    ],
 }  # fmt: skip
 USUAL_NAMES = (
     *(name + end for name in ("user", "item", "customer", "product") for end in ("", "_id")),
-    "movie_id", "session_id", "timestamp", "time",
+    "movie_id", "session_id", "timestamp",
 )  # fmt: skip
 """They show that a first row of text is a header."""
+_MAYBE_TIME = re.compile(".*(time|date|day).*|.*ed(at|on)")
 
 
 class Columns(NamedTuple):
@@ -44,13 +48,11 @@ def choose(
     found = {role: resolve(name, names, file.path)[0] for role, name in given.items() if name}
     if len(set(found.values())) < len(found):
         raise DataError("The user, the item and the time must be different columns.")
-    taken = {*found.values(), *resolve(ignore, names, file.path)}
-    for role in (role for role in _PATTERNS if role not in found):
-        free, earlier = [name for name in names if name not in taken], like and getattr(like, role)
-        if earlier in free:
-            candidates = [str(earlier)]
-        else:  # a run that has left the time aside goes on so
-            candidates = [] if like and not earlier else _by_name(free, role)
+    # A later file may lack a column that the first one's run has ignored.
+    ignored = map(column_name, ignore) if like else resolve(ignore, names, file.path)
+    taken = {*found.values(), *ignored}
+    for role in [role for role in _PATTERNS if role not in found]:
+        candidates = _candidates(role, [name for name in names if name not in taken], like)
         if len(candidates) > 1 or (not candidates and role != "time"):
             hint = ", or --separator with the mark between its cells" * (len(names) == 1)
             raise DataError(
@@ -59,7 +61,29 @@ def choose(
             )
         found |= {role: candidates[0]} if candidates else {}
         taken |= {*candidates}
+    if like and like.time and "time" not in found:
+        for name in sorted({*names} - {*like.all, *taken}):
+            if _MAYBE_TIME.fullmatch(match_key(name)):
+                raise DataError(
+                    f"{file.path} has no {like.time}, which has ordered the earlier events. Rename "
+                    f"{name} if that is the time, and else remove it."
+                )
     return Columns(found["user"], found["item"], found.get("time"), tuple(names))
+
+
+def notes(roles: Columns, ignore: Sequence[str]) -> list[str]:
+    unused = [n for n in roles.all if n not in {roles.user, roles.item, *map(column_name, ignore)}]
+    if roles.time or not unused:
+        return []
+    return [f"if one of {', '.join(unused[:12])} is the time, name it with --time"]
+
+
+def _candidates(role: str, free: list[str], like: Columns | None) -> list[str]:
+    if like is None:
+        return _by_name(free, role)
+    if (earlier := getattr(like, role)) is None:  # a run with no time goes on so
+        return []
+    return [earlier] if earlier in free else _by_name(free, role)
 
 
 def _by_name(names: list[str], role: str) -> list[str]:

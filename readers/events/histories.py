@@ -27,7 +27,7 @@ class Events:
 
     Attributes:
         lengths: Each user's number of events.
-        new_lengths: How many of those, at the end, are from the files and not from `after`.
+        new_lengths: How many of those, at the end, the files have added to `after`.
         checksum: A CRC-32 of the files' events, in their order.
         paths: The files that were read.
     """
@@ -60,8 +60,8 @@ class Events:
 
     @property
     def rows(self) -> int:
-        """The number of events from the files."""
-        return int(self.new_lengths.sum())
+        """The number of events in the files."""
+        return self._contents.rows
 
     def __str__(self) -> str:
         """Say which columns were used, and what was unusual in the files."""
@@ -69,8 +69,8 @@ class Events:
         user, item, time, _ = self.columns
         more = [f"and {len(self._notes) - 10} more"] * (len(self._notes) > 10)
         lines = [
-            f"{where}: {self.rows:,} events of {np.count_nonzero(self.new_lengths):,} users",
-            f"  user: {user}",
+            f"{where}: {self.rows:,} events",
+            f"  user: {user} ({len(self.user_ids):,} are known)",
             f"  item: {item} ({len(self.item_ids):,} are known)",
             f"  time: {time or 'none, so the order is that of the rows'}",
         ]
@@ -90,11 +90,14 @@ class Events:
         Raises:
             IndexError: A span is not within its history.
         """
+        return self._records(users, first, lengths)["item"].astype(np.int64)
+
+    def _records(self, users: Any, first: Any = 0, lengths: Any = None) -> np.ndarray:
         rest = self.lengths[users] - first
         lengths = rest if lengths is None else np.broadcast_to(lengths, rest.shape)
         if np.any((np.asarray(first) < 0) | (lengths < 0) | (lengths > rest)):
             raise IndexError("A span is not within its user's history.")
-        return self._file.read(self._starts[users] + first, lengths).astype(np.int64)
+        return self._file.read(self._starts[users] + first, lengths)
 
     def item_counts(self) -> np.ndarray:
         """Return each item's number of events."""
@@ -129,7 +132,7 @@ class Events:
         """Write those users' histories again, with the drawn events last. Return all starts."""
         starts, random = self._starts.copy(), np.random.default_rng(seed)
         for user in np.flatnonzero(counts):
-            items, among = self.read([user]), max(counts[user], self.new_lengths[user])
+            items, among = self._records([user]), max(counts[user], self.new_lengths[user])
             is_drawn = np.zeros(len(items), bool)
             is_drawn[-1 - random.choice(among, counts[user], replace=False)] = True
             starts[user] = self._file.write(items[is_drawn.argsort(kind="stable")])
@@ -142,7 +145,7 @@ class Events:
             file: A path, or a binary file.
         """
         contents = self._contents._replace(lengths=self.lengths, new_lengths=self.new_lengths)
-        stored.write(file, contents, self.read)
+        stored.write(file, contents, self._records)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Events":

@@ -18,7 +18,7 @@ from ..formats.choosing import open_files
 from ..formats.dialect import column_name
 from ..formats.paths import Paths
 from ..opening import check_options, first_with_rows, missing_words
-from . import columns, sorting
+from . import columns, continuing, sorting
 from .histories import Events
 from .numbering import NumberingBuilder
 from .scratch import ScratchArray
@@ -54,8 +54,9 @@ def open_events(
             equal times, the order is that of the rows.
         ignore: Columns that are none of those three, whatever their names.
         like: Earlier events, whose columns and items' numbers to keep. New items get the next ones.
-        after: The same, but the users keep their numbers too, and their histories go on. If the
-            files begin with all of a user's earlier events again, those count once.
+        after: The same, but the users keep their numbers too, and their histories go on. An
+            event that the files repeat, with its time, counts once. With no times, that holds only
+            if the files begin with all earlier events.
         encoding: As in `open_data`.
         decimal: As in `open_data`.
         separator: As in `open_data`.
@@ -78,9 +79,11 @@ def open_events(
     words = words if missing is None else missing_words(missing)
     options = ReadOptions(encoding, decimal, separator, None, frozenset({"", *words}))
     given = {"user": user, "item": item, "time": time}
-    known = {*columns.USUAL_NAMES, *(column_name(str(name)) for name in given.values() if name)}
     orders = _orders(earlier.columns) if earlier else []
-    files = open_files(paths, options, known.union(*orders), orders)
+    named = {column_name(str(name)) for name in given.values() if name}.union(*orders)
+    # A column's number is no sign of a header, since an id may be that number too.
+    known = {*columns.USUAL_NAMES, *(name for name in named if not name.isdecimal())}
+    files = open_files(paths, options, known, orders)
     roles = columns.choose(first_with_rows(files), given, ignore, earlier and earlier.columns)
     scan = _Scan(roles, options, earlier, keeps_users=after is not None)
     for file in files:
@@ -94,17 +97,22 @@ def open_events(
     users, items = (builder.finish() for builder in scan.builders)
     if max(len(users), len(items)) >= 2**31:
         raise DataError("A log has up to 2,147,483,647 users, and as many items. Split it.")
-    histories = sorting.group(scan.hashed, users, items, after)
+    rows, (histories, lengths) = scan.hashed.size, sorting.group(scan.hashed, users, items)
     checksum = zlib.crc32(np.array(scan.checksums, "<u4").tobytes())
     notes = scan.notes() + [note for file in files for note in file.notes]
-    contents = Contents(*histories, users, items, roles, words, checksum)
+    notes += [] if like else columns.notes(roles, ignore)
+    contents = Contents(histories, lengths, lengths, users, items, roles, words, rows, checksum)
+    if after is not None:
+        contents, of_repeats = continuing.append(after, Events(contents))
+        notes = of_repeats + notes
     return Events(contents, [file.path for file in files], notes)
 
 
 def _orders(earlier: columns.Columns) -> list[Sequence[str]]:
     """Return what a file with no header may have: all earlier columns, or only those in use."""
-    used = [earlier.user, earlier.item, earlier.time]
-    return [earlier.all, *([name for name in earlier.all if name in used[:n]] for n in (3, 2))]
+    without_time = earlier.user, earlier.item
+    kept = (*without_time, earlier.time), without_time
+    return [earlier.all, *([name for name in earlier.all if name in each] for each in kept)]
 
 
 class _Scan:

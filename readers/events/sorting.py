@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .histories import Events
 from .numbering import Numbering
 from .scratch import ScratchArray, ranges_of
+from .stored import RECORD
 
 FIELDS = "user", "item", "time", "rest"
 """`rest` orders the events whose `time` has been rounded to the same number."""
@@ -13,29 +13,23 @@ _NUMBERED = np.dtype(list(zip(FIELDS, [np.int32, np.int32, np.int64, np.int16], 
 
 
 def group(
-    hashed: ScratchArray, users: Numbering, items: Numbering, after: Events | None
-) -> tuple[ScratchArray, np.ndarray, np.ndarray]:
-    """Return the histories, their lengths, and how many of each one's events are new."""
-    counts, earlier = np.zeros((2, len(users)), np.int64)
-    if after is not None:
-        earlier[: len(after.lengths)] = after.lengths
+    hashed: ScratchArray, users: Numbering, items: Numbering
+) -> tuple[ScratchArray, np.ndarray]:
+    """Return the histories, and their lengths."""
+    counts = np.zeros(len(users), np.int64)
     for block in hashed.blocks():
         np.add.at(counts, users.numbers(block["user"]), 1)
-    ranges = list(ranges_of(counts + earlier))
+    ranges = list(ranges_of(counts))
     starts = (counts.cumsum() - counts)[[own[0] for own in ranges]]
     by_range = _by_range(hashed, users, items, [own[-1] for own in ranges], starts.copy())
     hashed.close()
-    histories, lengths = ScratchArray(np.int32), counts.copy()
+    histories = ScratchArray(RECORD)
     for own, start in zip(ranges, starts, strict=True):
         events = by_range.read([start], [counts[own].sum()])
-        # Ties keep their order.
-        ordered = events["item"][np.lexsort((events["rest"], events["time"], events["user"]))]
-        if after is not None:
-            old = after.read(own[own < len(after.lengths)])
-            ordered, lengths[own] = _continued(old, earlier[own], ordered, counts[own])
-        histories.write(ordered)
+        order = np.lexsort((events["rest"], events["time"], events["user"]))  # ties keep theirs
+        histories.write(events[["item", "time"]][order].astype(RECORD))
     by_range.close()
-    return histories, lengths, counts
+    return histories, counts
 
 
 def _by_range(
@@ -53,19 +47,3 @@ def _by_range(
             if len(own):
                 places[at] = result.write(own, places[at]) + len(own)
     return result
-
-
-def _continued(
-    old: np.ndarray, old_lengths: np.ndarray, new: np.ndarray, new_lengths: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Put each user's new events after the old, unless they begin with all of the old."""
-    users = np.arange(len(old_lengths))
-    old_owners, new_owners = users.repeat(old_lengths), users.repeat(new_lengths)
-    is_repeated = old_lengths <= new_lengths
-    shifts = (new_lengths.cumsum() - new_lengths) - (old_lengths.cumsum() - old_lengths)
-    compared = np.flatnonzero(is_repeated[old_owners])
-    differs = old[compared] != new[compared + shifts[old_owners[compared]]]
-    is_repeated[old_owners[compared[differs]]] = False
-    is_kept = ~is_repeated[old_owners]
-    order = np.concatenate([old_owners[is_kept], new_owners]).argsort(kind="stable")
-    return np.concatenate([old[is_kept], new])[order], new_lengths + old_lengths * ~is_repeated

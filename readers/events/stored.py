@@ -1,7 +1,8 @@
 """`Events` as a Parquet file.
 
 It has a row for each item and then for each user, in the order of their numbers: `id` and `hash`.
-A user's row also has the numbers of its `items`, and how many of those are `new`.
+A user's row also has the numbers of its `items`, how many of those are `new`, and as `times` whole
+numbers in the order of the events' times.
 """
 
 import json
@@ -20,18 +21,23 @@ from .numbering import Numbering
 from .scratch import ScratchArray, ranges_of
 
 FORMAT_VERSION = 1
+RECORD = np.dtype([("item", np.int32), ("time", np.int64)])
 _SCHEMA = pa.schema(
     {
         "id": pa.large_string(),
         "hash": pa.uint64(),
         "items": pa.large_list(pa.int32()),
+        "times": pa.large_list(pa.int64()),
         "new": pa.int64(),
     }
 )
 
 
 class Contents(NamedTuple):
-    """`file` has the items' numbers, user by user. `missing` has the words that are no id."""
+    """`file` has a `RECORD` for each event, user by user. `missing` has the words that are no id.
+
+    `rows` and `checksum` are those of the files that were read last.
+    """
 
     file: ScratchArray
     lengths: np.ndarray
@@ -40,6 +46,7 @@ class Contents(NamedTuple):
     items: Numbering
     columns: Columns
     missing: tuple[str, ...]
+    rows: int
     checksum: int
 
 
@@ -51,16 +58,20 @@ def write(file: Any, contents: Contents, read: Callable[[np.ndarray], np.ndarray
         "columns": columns.all,
         "keeps_zeros": {"user": users.keeps_zeros, "item": items.keeps_zeros},
         "missing": contents.missing,
+        "rows": contents.rows,
         "checksum": contents.checksum,
     }
     schema = _SCHEMA.with_metadata({"embedline": json.dumps(about)})
     with pq.ParquetWriter(file, schema, write_page_checksum=True) as writer:
-        nothing = [pa.nulls(len(items), schema.field(name).type) for name in ("items", "new")]
+        nothing = [pa.nulls(len(items), schema.field(name).type) for name in schema.names[2:]]
         writer.write_table(pa.table([items.ids, items.hashes, *nothing], schema=schema))
         for own in ranges_of(contents.lengths):
             offsets = np.concatenate([[0], contents.lengths[own].cumsum()])
-            lists = pa.LargeListArray.from_arrays(offsets, read(own).astype(np.int32))
-            parts = [users.ids.take(own), users.hashes[own], lists, contents.new_lengths[own]]
+            records = read(own)
+            lists = [
+                pa.LargeListArray.from_arrays(offsets, records[n].copy()) for n in ("item", "time")
+            ]
+            parts = [users.ids.take(own), users.hashes[own], *lists, contents.new_lengths[own]]
             writer.write_table(pa.table(parts, schema=schema))
 
 
@@ -82,12 +93,13 @@ def read(path: Path) -> Contents:
 
 
 def _contents(file: Any, about: dict[str, Any]) -> Contents:
-    events, parts = ScratchArray(np.int32), []
+    events, parts = ScratchArray(RECORD), []
     for group in range(file.num_row_groups):
         table = file.read_row_group(group)
-        events.write(pc.list_flatten(table["items"]).to_numpy())
+        fields = [pc.list_flatten(table[name]).to_numpy() for name in ("items", "times")]
+        events.write(np.rec.fromarrays(fields, dtype=RECORD))
         lengths = pc.list_value_length(table["items"])
-        parts.append(table.drop_columns("items").append_column("length", lengths))
+        parts.append(table.drop_columns(["items", "times"]).append_column("length", lengths))
     whole = pa.concat_tables(parts)
     users, items = (
         whole.filter(pc.field("new").is_valid() == is_user) for is_user in (True, False)
@@ -104,5 +116,6 @@ def _contents(file: Any, about: dict[str, Any]) -> Contents:
         next(numberings),
         Columns(**about["roles"], all=tuple(about["columns"])),
         tuple(about["missing"]),
+        about["rows"],
         about["checksum"],
     )

@@ -158,6 +158,7 @@ def test_recommend_serves_all_users_or_new_histories(log, capsys):
         with pytest.raises(KeyError, match="nobody has no history"):
             model.recommend(users=["nobody"])
     assert in_python["score"].to_pylist() == pytest.approx(old["score"].tolist(), abs=1e-4)
+    assert main(["recommend", "run", "--user", "u3"]) == 2
     assert main(["predict", "run", "log.csv"]) == 2 and "recommend" in capsys.readouterr().err
 
 
@@ -173,6 +174,24 @@ def test_a_run_goes_on_from_another_with_new_users_and_items(task, log):
     served = load_run("second").recommend(top=999).to_pandas()
     assert served["user"].nunique() == 151 and "fresh0" in set(served["item"])
     assert served.merge(log).empty  # it still knows what the first run's users have seen
+
+
+@pytest.mark.parametrize("columns", [["user", "item"], ["user", "item", "time"]], ids=str)
+def test_going_on_with_the_whole_log_validates_on_no_trained_event(columns, log):
+    is_old = log.user.str[1:].astype(int) < 120
+    log[is_old][columns].to_csv("old.csv", index=False)
+    log[columns].to_csv("all.csv", index=False)
+    first = result(f"old.csv --task retrieval {SMALL} --epochs 1 --out first")
+    again = result("old.csv --from first --table-lr 1e-12")
+    assert again["valid"] == pytest.approx(first["valid"])
+    more = result("all.csv --from first")
+    assert more["train_rows"] + more["valid_rows"] == (~is_old).sum()
+
+
+def test_a_resumed_run_keeps_its_split(capsys):
+    result(f"early.csv --task next-item {SMALL} --epochs 1 --out run")
+    assert status("--resume run --test late.csv") == 2
+    assert "--test cannot change" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -73,6 +73,8 @@ def test_times_are_ordered_by_value(times):
     [
         ("userId,movieId,rating,timestamp\n1,2,3,4\n", ("userid", "movieid", "timestamp")),
         ("SKU;Date;Customer ID\na;2024-01-01;b\n", ("customer id", "sku", "date")),
+        ("CustomerID,sku,InvoiceDate\n1,2,3\n", ("customerid", "sku", "invoicedate")),
+        ("user,item,date,timestamp_ms\n1,2,3,4\n", ("user", "item", "timestamp_ms")),
         ("session_id,user_id,item_id\n1,2,3\n", ("user_id", "item_id", None)),
     ],
 )
@@ -88,6 +90,7 @@ def test_roles_are_found_by_name(text, columns, tmp_path):
         ("user,movie,book\n1,2,3\n", "Pass --item with one of movie, book"),
         ("user,item,time\n1,2,3\n1,2,soon\n", r"line 3.*time"),
         ("user,item,time\n1,2,3\n1,2,\n", r"line 3.*time"),
+        ("user,item,date,time\n1,2,3,4\n", "Pass --time with one of date, time"),
         ("user,item\n1,\n", "no row with both"),
     ],
 )
@@ -118,6 +121,39 @@ def test_histories_go_on_after_earlier_ones_and_survive_a_save(tmp_path):
     (tmp_path / "saved").write_bytes((tmp_path / "saved").read_bytes()[:-9])
     with pytest.raises(DataError, match="is damaged"):
         Events.load(tmp_path / "saved")
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_sliding_window_adds_only_its_new_events(tmp_path):
+    table = pd.concat([log(), log()[:80]]).sort_values("time", kind="stable")  # some come twice
+    open_events(table[:250]).save(tmp_path / "saved")
+    later = open_events(table[table.time >= 0], after=Events.load(tmp_path / "saved"))
+    assert histories(later) == by_pandas(table) and later.new_lengths.sum() == len(table) - 250
+    assert "are in the earlier files too" in str(later) and "older" not in str(later)
+
+
+@pytest.mark.parametrize("times", [None, [5, 6], [0, 6]], ids=str)
+def test_a_return_to_an_item_is_a_new_event(times):
+    earlier = open_events({"user": ["u", "v"], "item": ["a", "b"], "time": [1, 1]})
+    table = {"user": ["u", "u"], "item": ["a", "c"], **({"time": times} if times else {})}
+    assert histories(later := open_events(table, after=earlier)) == {"u": [*"aac"], "v": ["b"]}
+    assert ("1 events are older" in str(later)) == (times == [0, 6])
+
+
+def test_a_time_under_another_name_is_not_passed_over_in_silence():
+    table = {"user": ["u"], "item": ["a"], "watched_on": [1]}
+    assert "if one of watched_on is the time" in str(open_events(table))
+    with pytest.raises(DataError, match="Rename watched_on"):
+        open_events(table, like=open_events(log()))
+
+
+@pytest.mark.parametrize("first", ["2,1", "1,50", "5,2", "1,1", "1,2", "0,0"])
+def test_columns_numbers_are_no_header(first, tmp_path):
+    rows = [first, *(f"{n // 3 + 7},{n * 37 % 500}" for n in range(90))]
+    (path := tmp_path / "pairs.csv").write_text("\n".join(rows) + "\n")
+    expected = by_pandas(pd.read_csv(path, names=["user", "item"], dtype=str))
+    assert histories(events := open_events(path, user="1", item="2")) == expected
+    assert histories(open_events(path, like=events)) == expected
 
 
 @pytest.mark.parametrize("seed", [None, 0])

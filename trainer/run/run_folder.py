@@ -177,8 +177,9 @@ def resumed(folder: Path, given: dict[str, Any]) -> Settings:
         stored.ranks = None
     for name, value in given.items():
         was = getattr(stored, name)
-        # Validation files may move, but to add some would change which rows are trained on.
-        may_change = OPTIONS[name].get("may_change") and (name != "valid" or was)
+        # Held-out files may move, but to add some would change which rows are trained on.
+        shifts_split = name == "valid" or (name == "test" and stored.task == "next-item")
+        may_change = OPTIONS[name].get("may_change") and (was or not shifts_split)
         if not may_change and _absolute(name, value) != was:
             before = "without it" if was in (None, []) else f"with {was!r}"
             raise UserError(

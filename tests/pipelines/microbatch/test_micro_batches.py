@@ -1,6 +1,7 @@
 """`micro_batches`, against the unsplit plain loop."""
 
 import dataclasses
+import itertools
 import logging
 import threading
 from functools import partial
@@ -72,7 +73,9 @@ def _own_tables(name, optimizer, folder):
     check(partial(build_own, optimizer, ("disk", "cached", "device"), folders), own_batches, name)
 
 
-@pytest.mark.parametrize(("name", "optimizer"), list(zip(DRIVING, tables.OPTIMIZERS, strict=True)))
+@pytest.mark.parametrize(
+    ("name", "optimizer"), list(zip(itertools.cycle(DRIVING), tables.OPTIMIZERS))
+)
 def test_our_tables_equal_the_unsplit_step(ranks, name, optimizer, tmp_path):
     ranks.run(_own_tables, name, optimizer, tmp_path)
 

@@ -56,7 +56,7 @@ def open_log(settings: Settings, say: Say) -> Log:
     for name in (name for name in ("valid", "test") if getattr(settings, name)):
         later = open_events(getattr(settings, name), after=latest, **reading.text_options(settings))
         say(later)
-        latest, of_files[name] = later, _held_out_in(later, latest, name, settings, say)
+        latest, of_files[name] = later, _held_out_in(later, name, settings, say)
     valid_file = of_files["valid"].known if settings.valid else None
     if settings.resume and settings.out:
         run_folder.check_same_data(Path(settings.out), opened, valid_file)
@@ -97,28 +97,27 @@ def _open_training_files(settings: Settings) -> tuple[Events, Events]:
     if settings.resume and own.exists():  # so the run of --from may be gone
         stored = Events.load(own)
         return open_events(settings.files, like=stored, **options), stored
-    if settings.start_from:
-        earlier = run_folder.find(Path(settings.start_from))[0]
-        options["after"] = Events.load(earlier / run_folder.HISTORIES)
-    events = open_events(settings.files, **options)
+    if not settings.start_from:
+        return (events := open_events(settings.files, **options)), events
+    earlier = Events.load(run_folder.find(Path(settings.start_from))[0] / run_folder.HISTORIES)
+    events = open_events(settings.files, after=earlier, **options)
+    if not events.new_lengths.any():  # more epochs on the same log, so hold out the same events
+        events.new_lengths = earlier.new_lengths
     return events, events
 
 
-def _held_out_in(
-    later: Events, earlier: Events, name: str, settings: Settings, say: Say
-) -> HeldOut:
+def _held_out_in(later: Events, name: str, settings: Settings, say: Say) -> HeldOut:
     """Make targets of the events that `later` adds: all for retrieval, else each user's first."""
-    before = np.zeros_like(later.lengths)
-    before[: len(earlier.lengths)] = earlier.lengths
-    known, targets = later.split(later.lengths - before)
+    known, targets = later.split(later.new_lengths)
     if settings.task == "next-item":
-        targets = targets.split(targets.lengths - 1)[0]
+        all_but_the_first = targets.lengths - 1
+        targets = targets.split(all_but_the_first)[0]
     if not len((held_out := HeldOut(known, targets)).users):
         raise UserError(
             f"The files of --{name} have no new event of a user who is in the training files. "
             "Name others."
         )
-    if unknown := int((before == 0).sum()):
+    if unknown := int((known.lengths == 0).sum()):
         say(f"  note: {unknown:,} of these users have no earlier event, and are not evaluated")
     if name == "valid" and settings.valid_users:
         return HeldOut(known, _only(targets, _drawn(held_out.users, settings.valid_users)))

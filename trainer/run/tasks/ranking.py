@@ -50,11 +50,12 @@ class RankingTask(Task):
             settings, None, log.events.rows, log.events.checksum, log.valid_checksum
         )
         self.loss_limit = _MOST_LOSS * math.log(self._items + 1)
-        if log.valid and not settings.keep_seen and (seen := _seen_share(log.valid)) > _MANY_SEEN:
-            say(
-                f"  note: {seen:.0%} of the validation's items are in their user's history, and "
-                "count as misses. To rank such items too, pass --keep-seen"
-            )
+        for name, held_out in ("validation", log.valid), ("test", log.test):
+            if held_out and not settings.keep_seen and (seen := _seen_share(held_out)) > _MANY_SEEN:
+                say(
+                    f"  note: {seen:.0%} of the {name}'s items are in their user's history, and "
+                    "count as misses. To rank such items too, pass --keep-seen"
+                )
         rank.wait_for_readers()
 
     @contextlib.contextmanager

@@ -80,7 +80,7 @@ def torch_step(name, decay, weights):
     kinds = {"sgd": torch.optim.SGD, "adagrad": torch.optim.Adagrad, "adam": torch.optim.SparseAdam}
     options = {} if name == "sgd" else {"eps": 1e-8}
     optimizer = kinds[name](weights, lr=0.1, **options) if name in kinds else None
-    sums = [weight.new_zeros(len(weight), 1) for weight in weights]
+    sums = [torch.zeros_like(weight) for weight in weights]
 
     @torch.no_grad()
     def step():
@@ -88,7 +88,10 @@ def torch_step(name, decay, weights):
             weight.grad = weight.grad.coalesce()
             rows, grad = weight.grad.indices()[0], weight.grad.values()
             grad += decay * weight[rows]
-            if optimizer is None:
+            if name == "sc_adagrad":
+                total[rows] += grad.square()
+                weight[rows] -= 0.1 * grad / (total[rows] + 1e-8)
+            elif optimizer is None:
                 total[rows] += grad.square().mean(1, keepdim=True)
                 weight[rows] -= 0.1 * grad / (total[rows].sqrt() + 1e-8)
         if optimizer:
