@@ -57,12 +57,9 @@ def batches(setup: Setup, median_length: int, seed: int) -> Iterator[models.Sequ
             (lengths + 1).tolist()
         )
         values = torch.cat([walk[:-1] for walk in walks] + [walk[1:] for walk in walks])
-        ids = models.KeyedIds(_KEYS[:2], values, lengths=lengths.repeat(2))
+        ids = jagged(_KEYS[:2], values, lengths.repeat(2).int())
         weights = torch.full((len(lengths),), setup.world_size / drawn.sum())
-        batch = sampler(models.SequenceBatch(ids, weights, step))
-        # TorchRec's collection wants as many bags for each key, so the negatives get empty ones.
-        sizes = nn.functional.pad(batch.ids.lengths(), (0, len(lengths) - 1))
-        yield replace(batch, ids=jagged(_KEYS, batch.ids.values(), sizes.int()))
+        yield sampler(models.SequenceBatch(ids, weights, step))
 
 
 def with_balancing(schedule: PipelineSchedule) -> PipelineSchedule:

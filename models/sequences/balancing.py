@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from .batch import HISTORY, TARGET, SequenceBatch, bags_by_key, keyed
+from .batch import HISTORY, NEGATIVE, TARGET, SequenceBatch, bags_by_key, keyed
 
 
 def balance_tokens(batch: SequenceBatch, group: Any = None) -> SequenceBatch:
@@ -33,6 +33,7 @@ def balance_tokens(batch: SequenceBatch, group: Any = None) -> SequenceBatch:
     # In NumPy, since each of torch's operators would pass the GIL to the step's thread and back.
     rank, device, bags = dist.get_rank(group), batch.weights.device, bags_by_key(batch.ids)
     ids, lengths = ([bags[key][at].cpu().numpy() for key in (HISTORY, TARGET)] for at in (0, 1))
+    lengths = [each[: len(batch.weights)] for each in lengths]  # `keyed` may have added a bag
     # A row for each sequence: its two lengths and its weight. float64 holds all three exactly.
     own = np.stack([*lengths, batch.weights.double().cpu().numpy()], 1)
     counts = _exchange(np.full(ranks, len(own)), [1] * ranks, [1] * ranks, group)
@@ -60,7 +61,9 @@ def balance_tokens(batch: SequenceBatch, group: Any = None) -> SequenceBatch:
         )
         bags[key] = values.to(device), counted.to(device)
     weights = torch.from_numpy(facts[is_received, 2]).to(batch.weights)
-    return replace(batch, ids=keyed(bags), weights=weights)
+    if NEGATIVE in bags:  # drop the empty bags that matched the old number of sequences
+        bags[NEGATIVE] = bags[NEGATIVE][0], bags[NEGATIVE][1].sum(0, keepdim=True)
+    return replace(batch, ids=keyed(bags, batch.ids), weights=weights)
 
 
 def _exchange(rows: np.ndarray, to_each: list[int], from_each: list[int], group: Any) -> np.ndarray:

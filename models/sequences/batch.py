@@ -18,6 +18,7 @@ class SequenceBatch:
     Attributes:
         ids: A `KeyedIds` or `KeyedJaggedTensor` with the keys "history" and "target", which have a
             bag for each sequence. `NegativeSampler` adds "negative", which all sequences share.
+            TorchRec's collection needs the second type.
         weights: For each sequence, the factor of each of its targets in the loss.
         seed: Decides the negatives. Give each step its own, and all ranks the same.
         corrections: What is added to each negative's score. `NegativeSampler` sets it.
@@ -68,12 +69,15 @@ def bags_by_key(ids: Any) -> dict[str, Bags]:
     return dict(zip(ids.keys(), by_key, strict=True))
 
 
-def keyed(bags: dict[str, Bags]) -> KeyedIds:
+def keyed(bags: dict[str, Bags], like: Any) -> Any:
+    """Bundle the bags in the type of `like`."""
     values, lengths = zip(*bags.values(), strict=True)
-    strides = [len(each) for each in lengths]
-    return KeyedIds(
-        list(bags), torch.cat(values), lengths=torch.cat(lengths), stride_per_key=strides
-    )
+    strides, keys, ids = [len(each) for each in lengths], list(bags), torch.cat(values)
+    if isinstance(like, KeyedIds):
+        return KeyedIds(keys, ids, lengths=torch.cat(lengths), stride_per_key=strides)
+    # TorchRec's collection wants as many bags for each key, so the others get empty ones.
+    padded = [torch.nn.functional.pad(each, (0, max(strides) - len(each))) for each in lengths]
+    return type(like)(keys, ids, lengths=torch.cat(padded).to(like.lengths().dtype))
 
 
 def owners(lengths: torch.Tensor, count: int) -> torch.Tensor:

@@ -61,7 +61,9 @@ class NegativeSampler:
         ids = torch.from_numpy(items).to(bags[TARGET][0])
         bags[NEGATIVE] = ids, torch.tensor([len(ids)], device=device)
         return replace(
-            batch, ids=keyed(bags), corrections=torch.from_numpy(corrections).float().to(device)
+            batch,
+            ids=keyed(bags, batch.ids),
+            corrections=torch.from_numpy(corrections).float().to(device),
         )
 
     def _draw(self, seed: int) -> np.ndarray:

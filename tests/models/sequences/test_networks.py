@@ -1,5 +1,7 @@
 """SASRec and the two-tower model: their loss, and their training on one rank and on several."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ from embedline.models import (
     make_optimizer,
     shard,
 )
+from embedline.models.integration import jagged
 from embedline.models.sequences.batch import FEATURES, bags_by_key
 from embedline.pipelines import CustomStage
 from tests.support.loops import EXACT, PIPELINES, assert_identical, drain, plain_loop
@@ -147,6 +150,32 @@ def test_row_wise_ranks_train_as_one_process_with_and_without_balancing(kind, tw
 def test_a_gpu_trains_as_the_cpu(kind, device):
     found = _pipelined(kind, device=device, rows=ITEMS)[0]
     torch.testing.assert_close(found, _plain(kind, ITEMS), atol=1e-3, rtol=1e-3)
+
+
+def _on_torchrec(kind, balances):
+    import torchrec
+
+    own, name = build(kind, ITEMS), "embeddings.embeddings.item.weight"
+    config = torchrec.EmbeddingConfig(ITEMS, 8, "item", feature_names=list(FEATURES))
+    first, own.embeddings = rows_of(own), torchrec.EmbeddingCollection([config])
+    own.state_dict()[name].copy_(first)
+    model = shard(own, "cpu", sharding="row_wise", table_optimizer=TableOptimizer("sgd", 0.1))
+    steps = [
+        replace(batch, ids=jagged(batch.ids.keys(), batch.ids.values(), batch.ids.lengths().int()))
+        for batch in _steps(kind, dist.get_rank(), 2)
+    ]
+    options = {"schedule": lambda schedule: _with_stages(schedule, balances)}
+    with PIPELINES["sparse_dist"](
+        model, make_optimizer(model, lr=0.1), "cpu", **options
+    ) as pipeline:
+        drain(pipeline, steps)
+    return model.state_dict()[name].local_shards()[0].tensor.detach()
+
+
+@pytest.mark.parametrize(("kind", "balances"), [("sasrec", True), ("two-tower", False)])
+def test_torchrecs_collection_trains_alike(kind, balances, two_ranks):
+    rows = torch.cat(two_ranks.run(_on_torchrec, kind, balances))
+    torch.testing.assert_close(rows, _plain(kind, ITEMS)[0], atol=2e-5, rtol=1e-4)
 
 
 def _balanced(lengths_by_rank):
