@@ -34,6 +34,8 @@ def measuring(*script, has_spare_core=False):
 
     def take_usage(lane):
         seconds, _, used_thread = real(lane)
+        if lane.rests and not seconds:  # its job is late, so the policy passes over this step
+            return 0, 0, used_thread
         times = next(scripts.setdefault(lane, itertools.cycle(script)))
         return *(times if seconds else (0, 0)), used_thread
 
