@@ -146,6 +146,10 @@ class Settings:
         return self.model in (*MODELS[1:], SEQUENCE_MODELS[1])
 
     @property
+    def is_built_in(self) -> bool:
+        return self.model in (*MODELS, *SEQUENCE_MODELS)
+
+    @property
     def has_sequences(self) -> bool:
         return self.model in SEQUENCE_MODELS
 

@@ -69,3 +69,11 @@ def check_writable(flag: str, target: str) -> None:
     place = path if path.exists() else path.parent
     if path.is_dir() or not path.parent.is_dir() or not os.access(place, os.W_OK):
         raise UserError(f"{flag}: cannot write {target}. Name a file in a folder that exists.")
+
+
+def output_file(given: str | None) -> Path | None:
+    """Return the checked file of `--out`, or None for standard output."""
+    if given is None or given == "-":
+        return None
+    check_writable("--out", given)
+    return Path(given)

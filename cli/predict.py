@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..trainer.integration import choose_device, predict, silence_warnings
-from .mistakes import check_writable, reporting_mistakes
+from .mistakes import output_file, reporting_mistakes
 from .run_flags import add_run_flags, given_options
 
 _FROM_TRAIN = ("imports", "encoding", "decimal", "separator", "table_dir", "device")
@@ -29,9 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @reporting_mistakes
 def run(arguments: argparse.Namespace) -> None:
     given = given_options(arguments, _FROM_TRAIN)
-    out = None if arguments.out in (None, "-") else Path(arguments.out)
-    if out:
-        check_writable("--out", arguments.out)
+    out = output_file(arguments.out)
     silence_warnings()
     rows = predict(
         Path(arguments.checkpoint),

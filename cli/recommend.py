@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..trainer.integration import UserError, choose_device, recommend, silence_warnings
-from .mistakes import check_writable, reporting_mistakes
+from .mistakes import output_file, reporting_mistakes
 from .run_flags import add_run_flags, given_options
 
 _FROM_TRAIN = (
@@ -35,9 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(
             f"--{role} names a column of a FILE of histories. Add one, or leave it out."
         )
-    out = None if arguments.out in (None, "-") else Path(arguments.out)
-    if out:
-        check_writable("--out", arguments.out)
+    out = output_file(arguments.out)
     silence_warnings()
     users = recommend(
         Path(arguments.checkpoint),

@@ -68,9 +68,9 @@ class Pass:
         # The first run in a process pays for page faults and code generation.
         with self._subjects.build("") as subject:
             first = self._train(self._plain, subject, Clock, min(settings.steps, 10))["readings"]
-            is_built_in = settings.model in MODELS
-            flops = work.count_flops(settings, subject.model) if is_built_in else 0
-            ids = work.distinct_ids(next(subject.batches())) if is_built_in else []
+            has_floor = settings.model in MODELS
+            flops = work.count_flops(settings, subject.model) if has_floor else 0
+            ids = work.distinct_ids(next(subject.batches())) if has_floor else []
         del subject
         _freeze_libraries()
         if settings.workload.loader_wait:
@@ -89,7 +89,7 @@ class Pass:
         seconds = min(_RATE_SHARE * timing["seconds"], _RATE_SECONDS)
         rates = machine.measure(self._device, self._control, settings.table_bytes, seconds)
         needed = None
-        if is_built_in:
+        if has_floor:
             # After all timing: a large message leaves gloo's thread with an OpenMP team, and
             # torch's threads then sleep between operators, which can double a short step.
             needed = {"flops": flops, "bytes": work.count_bytes(settings, self._of_each_rank(ids))}
@@ -160,7 +160,7 @@ class Pass:
         needed = (len(self._contenders) + 1) * settings.table_bytes
         suits = (
             settings.time_limit is not None
-            and (settings.model in MODELS or settings.has_sequences)
+            and settings.is_built_in
             and self._device.type == "cpu"
             and settings.workload.placement == "device"
             and not settings.compile

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import statistics
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,8 +19,8 @@ from .. import host
 from ..measuring import launch
 from ..reporting import report as workload_report
 from ..settings import BenchError, Settings
+from . import whole_runs
 from .padded_peer import PaddedSASRec, padded
-from .quality import in_turn
 
 FORMAT_VERSION = 1
 _FILES = "amazon-beauty/sequences.txt", "gowalla/train.txt", "gowalla/test.txt"
@@ -72,11 +71,9 @@ def _as_events(source: Path, target: Path) -> str:
 
 
 def _train(settings: Settings, **given: Any) -> dict[str, Any]:
-    given.update(seed=settings.seed, device="cpu", threads=torch.get_num_threads())
     start = time.perf_counter()
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            result: Any = trainer.run_on_ranks(trainer.train, trainer.by_task.fresh(given))
+        result = whole_runs.train(settings, **given)
     except (trainer.UserError, DataError) as error:
         raise BenchError(f"--published: {error}") from None
     return {**result, "seconds": time.perf_counter() - start}
@@ -87,14 +84,11 @@ def _time_epochs(file: str, options: dict[str, Any], rounds: int) -> dict[str, A
     events = open_events(file).split(2)[0]
     loader = EventBatches(events, options["batch_size"], max_length=options["max_length"])
     sampler = models.NegativeSampler(events.item_counts(), options["negatives"])
-    keys, table_optimizer = (
-        ("history", "target", "negative"),
-        models.TableOptimizer("adam", options["table_lr"]),
-    )
+    keys = "history", "target", "negative"
     table = models.Table(
         "item", None, options["dim"], features=keys, pooling=None, init=options["table_init"]
     )
-    tables = models.EmbeddingTables([table], table_optimizer)
+    tables = models.EmbeddingTables([table], models.TableOptimizer("adam", options["table_lr"]))
     shape = {name: options[name] for name in ("max_length", "blocks", "dropout", "temperature")}
     model = models.SASRec(tables, **shape)
     optimizer = models.make_optimizer(model, torch.optim.AdamW, lr=options["lr"])
@@ -118,13 +112,14 @@ def _time_epochs(file: str, options: dict[str, Any], rounds: int) -> dict[str, A
             "embedline": model.eval()(batches[0])[0],
             "padded": peer.eval()(padded(batches[0])),
         }
-    model.train(), peer.train()
+    model.train()
+    peer.train()
     peer_optimizer = torch.optim.AdamW(peer.parameters(), options["lr"], fused=True)
     peer_epoch = functools.partial(_padded_epoch, peer, peer_optimizer, [*map(padded, batches)])
     peer_epoch()
     return {
         "losses": {name: float(loss) for name, loss in losses.items()},
-        "seconds": in_turn({"embedline": our_epoch, "padded": peer_epoch}, rounds),
+        "seconds": whole_runs.in_turn({"embedline": our_epoch, "padded": peer_epoch}, rounds),
     }
 
 
@@ -144,10 +139,9 @@ def render(report: dict[str, Any]) -> str:
             f"{len(run['epochs'])} epochs. Published: {_PUBLISHED[name]}."
         )
     ours, theirs = report["epoch"]["seconds"].values()
-    ratios = sorted(peer / own for own, peer in zip(ours, theirs, strict=True))
     lines.append(
         "An epoch of SASRec, against the same model padded, in plain PyTorch: "
-        f"{workload_report.spread([ratios[0], statistics.median(ratios), ratios[-1]])}, "
+        f"{whole_runs.speed_text(ours, theirs)}, "
         f"{statistics.median(ours):.1f} s against {statistics.median(theirs):.1f}. "
         f"The loss {'is the same' if report['epoch']['loss_matches'] else 'DIFFERS'}."
     )

@@ -1,21 +1,17 @@
 """`embedline train` with no flags: its quality on test rows, and its time to a peer's AUC."""
 
-import contextlib
 import copy
 import itertools
 import statistics
-import sys
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...readers import Batches, DataError, open_data
 from ...trainer import integration as trainer
-from ..reporting.report import spread
 from ..settings import BenchError, Settings
 from . import quality_peers as peers
+from . import whole_runs
 
 FORMAT_VERSION = 1
 _HOLDOUT, _ALL_ROWS = 0.2, 2**31
@@ -25,7 +21,7 @@ def measure(settings: Settings, train: str, test: str) -> dict[str, Any]:
     if settings.threads:
         torch.set_num_threads(settings.threads)
     try:
-        ours = _train(settings, train, test=[test])
+        ours = whole_runs.train(settings, files=[train], test=[test])
     except (trainer.UserError, DataError) as error:
         raise BenchError(f"--quality needs files that need no flags: {error}") from None
     if ours["valid"]["auc"] is None or ours["test"]["auc"] is None:
@@ -46,7 +42,10 @@ def measure(settings: Settings, train: str, test: str) -> dict[str, Any]:
         epochs = peers.PlainDCNv2(ids, fitted).epochs(fitted, valid)
         return list(itertools.islice(epochs, plain_epochs))
 
-    contenders = {"embedline": lambda: _train(settings, train, epochs=our_epochs), "plain": plain}
+    contenders = {
+        "embedline": lambda: whole_runs.train(settings, files=[train], epochs=our_epochs),
+        "plain": plain,
+    }
     return {
         "format_version": FORMAT_VERSION,
         "ok": True,
@@ -55,15 +54,8 @@ def measure(settings: Settings, train: str, test: str) -> dict[str, Any]:
         "test": {"embedline": ours["test"], "regression": regression, "plain": plain_test},
         "target_auc": target,
         "epochs": {"embedline": our_epochs, "plain": plain_epochs},
-        "seconds": in_turn(contenders, settings.rounds),
+        "seconds": whole_runs.in_turn(contenders, settings.rounds),
     }
-
-
-def _train(settings: Settings, file: str, **options: Any) -> Any:
-    given = trainer.Settings([file], seed=settings.seed, device="cpu", **options)
-    given.threads = torch.get_num_threads()
-    with contextlib.redirect_stdout(sys.stderr):
-        return trainer.run_on_ranks(trainer.train, given)
 
 
 def _examples(train: str, *others: str) -> tuple[list[peers.Examples], int]:
@@ -90,16 +82,6 @@ def _train_plain_to_the_end(
     return aucs, peers.score(best, sets[2])
 
 
-def in_turn(contenders: dict[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(rounds):
-        for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            start = time.perf_counter()
-            contenders[name]()
-            seconds[name].append(time.perf_counter() - start)
-    return seconds
-
-
 def render(report: dict[str, Any]) -> str:
     titles = {"embedline": "embedline train", "regression": "logistic regression"}
     titles["plain"] = "plain PyTorch DCN-v2"
@@ -118,7 +100,6 @@ def render(report: dict[str, Any]) -> str:
                 f"{statistics.median(seconds[name]):.1f} s, epoch {report['epochs'][name]}"
             )
         lines.append(" | ".join(cells))
-    ratios = sorted(a / b for a, b in zip(seconds["plain"], seconds["embedline"], strict=True))
-    speed = spread([ratios[0], statistics.median(ratios), ratios[-1]])
+    speed = whole_runs.speed_text(seconds["embedline"], seconds["plain"])
     lines.append(f"Speed from the file to a validation AUC of {report['target_auc']:.4f}: {speed}.")
     return "\n".join(lines)

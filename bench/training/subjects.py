@@ -29,7 +29,6 @@ from ..settings import (
     EMBEDDING_BAG,
     FSDP,
     IN_RAM,
-    MODELS,
     OWN_STACK,
     OWN_TABLES,
     SEQUENCE_MODELS,
@@ -74,9 +73,8 @@ class SubjectFactory:
     def __init__(self, settings: Settings, setup: Setup, folder: Path) -> None:
         self._settings, self._setup = settings, setup
         self._folder, self._in_ram = folder / f"tables-{setup.rank}", False
-        is_built_in = settings.model in MODELS or settings.has_sequences
         self._factory: Callable[..., Any] = (
-            self._built_in if is_built_in else _load_factory(settings.model)
+            self._built_in if settings.is_built_in else _load_factory(settings.model)
         )
         rows = settings.batches * setup.batch_size * setup.world_size
         self.log = read_click_log(settings.data, rows) if settings.data else None

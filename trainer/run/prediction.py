@@ -93,8 +93,7 @@ def predict(
         run_folder.check_outside("--out", out, folder)
     settings, encoding = run.settings, run.encoding
     data = open_data(files, like=encoding, labelled=False, **reading.text_options(settings))
-    if out is not None and out.exists() and any(map(out.samefile, data.paths)):
-        raise UserError(f"--out: {out} is one of the input files. Name another.")
+    check_is_no_input(out, data.paths)
     print(data, file=sys.stderr)
     copied = data.cells(keep) if keep else itertools.repeat(())
     scores = score_names(encoding)
@@ -112,6 +111,11 @@ def predict(
 
         score(model, data, settings, device, write)
     return data.rows
+
+
+def check_is_no_input(out: Path | None, inputs: Sequence[Path]) -> None:
+    if out is not None and out.exists() and any(map(out.samefile, inputs)):
+        raise UserError(f"--out: {out} is one of the input files. Name another.")
 
 
 def as_text(cell: str) -> str:

@@ -14,7 +14,7 @@ from ..files.writing import naming_file
 from ..run import prediction, reading, run_folder, vocabulary
 from . import export_folder, programs, ranking_export, vectors
 from .description import describe
-from .export_folder import DESCRIPTION, ONNX, PROGRAM, VECTORS
+from .export_folder import DESCRIPTION, VECTORS
 from .recommending import RankingRun
 
 PARTS = ("torch", "onnx", "vectors")
@@ -36,10 +36,11 @@ def export(
     folder, checkpoint, run = prediction.open_run(checkpoint, given)
     run_folder.check_outside("--out", out, folder)
     with export_folder.whole(out, overwrite) as draft:
-        if run.settings.task == "click":
-            description = _write_click_model(draft, run, folder, checkpoint, parts, files, say)
-        elif files:
+        is_click = run.settings.task == "click"
+        if files and (not is_click or (folder / vocabulary.NAME).exists()):
             raise UserError(f"The run in {folder} has its vocabulary. Leave out --files.")
+        if is_click:
+            description = _write_click_model(draft, run, folder, checkpoint, parts, files, say)
         else:
             model = RankingRun(run, folder, checkpoint, torch.device("cpu"))
             description = ranking_export.write(draft, model, parts)
@@ -67,12 +68,8 @@ def _write_click_model(
         program = programs.trace(model, run.encoding) if is_traced else None
         tasks = list(model.head.tasks)
     del model  # the program has the rows once more
-    if program and "torch" in parts:
-        programs.save_program(program, draft / PROGRAM)
-        written["torch"] = PROGRAM
-    if program and "onnx" in parts:
-        programs.save_onnx(program, draft / ONNX, programs.AXES, "scores")
-        written["onnx"] = ONNX
+    if program:
+        written.update(programs.save(program, draft, parts, programs.AXES, "scores"))
     return describe(run.encoding, tasks, written)
 
 
@@ -81,8 +78,6 @@ def _write_vocabulary(
 ) -> bool:
     """Copy the run's vocabulary, or rebuild that of an older run. Return whether there is one."""
     if (folder / vocabulary.NAME).exists():
-        if files:
-            raise UserError(f"The run in {folder} has its vocabulary. Leave out --files.")
         vectors.check_vocabulary(folder / vocabulary.NAME)
         shutil.copyfile(folder / vocabulary.NAME, draft / vocabulary.NAME)
         return True

@@ -5,7 +5,7 @@ import importlib
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ...readers import Encoding
 from ..errors import UserError
 from ..files.writing import naming_file
 from ..run.mistakes import is_mistake
+from .export_folder import ONNX, PROGRAM
 
 _MOST_BYTES_IN_ONNX = 1 << 30
 """Larger weights go to a file of their own. An ONNX file ends at 2 GB, with its graph."""
@@ -115,6 +116,21 @@ class _FailingLate(io.FileIO):
         self.close()
         if self._error is not None:
             raise self._error
+
+
+def save(
+    program: ExportedProgram,
+    folder: Path,
+    parts: Collection[str],
+    axes: dict[str, dict[int, str]],
+    output: str,
+) -> dict[str, str]:
+    """Write the forms that `parts` asks for, and return their files' names."""
+    if "torch" in parts:
+        save_program(program, folder / PROGRAM)
+    if "onnx" in parts:
+        save_onnx(program, folder / ONNX, axes, output)
+    return {part: name for part, name in (("torch", PROGRAM), ("onnx", ONNX)) if part in parts}
 
 
 def save_program(program: ExportedProgram, path: Path) -> None:

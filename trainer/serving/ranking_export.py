@@ -1,23 +1,21 @@
 """The files that `embedline export` writes for a run of next-item or retrieval."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import torch
 from torch import nn
 from torch.export import Dim
 
 from ...models.integration import NO_ID
-from ..files.writing import naming_file
 from ..run import vocabulary
 from ..run.tasks import ranker
-from . import programs
+from . import programs, vectors
 from .description import FORMAT_VERSION
-from .export_folder import ONNX, PROGRAM, VECTORS
+from .export_folder import VECTORS
 from .recommending import RankingRun
 
 _ITEMS_A_BLOCK = 1 << 16
@@ -56,22 +54,19 @@ def write(draft: Path, run: RankingRun, parts: Collection[str]) -> dict[str, Any
     if "vectors" in parts:
         (draft / VECTORS).mkdir()
         files.update(items=f"{VECTORS}/items.parquet", users=f"{VECTORS}/users.parquet")
-        _write_vectors(draft / files["items"], _items(run, known))
-        _write_vectors(draft / files["users"], _users(run))
+        dim = run.settings.dim
+        vectors.write_file(
+            draft / files["items"], {"id": ids.type, "key": pa.int64()}, dim, _items(run)
+        )
+        vectors.write_file(draft / files["users"], {"id": ids.type}, dim, _users(run))
     if "torch" in parts or "onnx" in parts:
         example = torch.tensor([[0, 0, NO_ID], [0, NO_ID, NO_ID]])
         shapes = {"history": {0: Dim("rows"), 1: Dim("length")}}
         program = torch.export.export(
             UserTower(run).requires_grad_(False), (example,), dynamic_shapes=shapes
         )
-        if "torch" in parts:
-            programs.save_program(program, draft / PROGRAM)
-            files["torch"] = PROGRAM
-        if "onnx" in parts:
-            programs.save_onnx(
-                program, draft / ONNX, {"history": {0: "rows", 1: "length"}}, "queries"
-            )
-            files["onnx"] = ONNX
+        axes = {"history": {0: "rows", 1: "length"}}
+        files.update(programs.save(program, draft, parts, axes, "queries"))
     return {
         "format_version": FORMAT_VERSION,
         "task": run.settings.task,
@@ -84,30 +79,14 @@ def write(draft: Path, run: RankingRun, parts: Collection[str]) -> dict[str, Any
     }
 
 
-def _as_column(vectors: torch.Tensor) -> Any:
-    return pa.FixedSizeListArray.from_arrays(vectors.numpy().ravel(), vectors.shape[1])
+def _items(run: RankingRun) -> Iterator[tuple[list[Any], torch.Tensor]]:
+    ids = run.events.item_ids
+    for first in range(0, len(ids), _ITEMS_A_BLOCK):
+        own = slice(first, min(first + _ITEMS_A_BLOCK, len(ids)))
+        yield [ids[own], np.arange(own.start, own.stop)], run.ranker.items[own]
 
 
-def _items(run: RankingRun, known: Any) -> Iterator[Any]:
-    for first in range(0, len(known), _ITEMS_A_BLOCK):
-        vectors = run.ranker.items[first : first + _ITEMS_A_BLOCK]
-        yield known.slice(first, _ITEMS_A_BLOCK).append_column("vector", _as_column(vectors))
-
-
-def _users(run: RankingRun) -> Iterator[Any]:
+def _users(run: RankingRun) -> Iterator[tuple[list[Any], torch.Tensor]]:
     for block in ranker.blocks(run.events, np.arange(len(run.events.lengths))):
         users, queries, _ = run.ranker.queries(run.events, block)
-        yield pa.table({"id": run.events.user_ids.take(users), "vector": _as_column(queries)})
-
-
-def _write_vectors(path: Path, tables: Iterable[Any]) -> None:
-    first = next(rest := iter(tables))
-    schema = first.schema.with_metadata({"format_version": "1"})
-    with (
-        naming_file(path),
-        open(path, "wb") as file,
-        pq.ParquetWriter(file, schema, use_dictionary=False) as writer,
-    ):
-        writer.write_table(first)
-        for table in rest:
-            writer.write_table(table)
+        yield [run.events.user_ids.take(users)], queries

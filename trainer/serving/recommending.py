@@ -81,8 +81,7 @@ def recommend(
         options: dict[str, Any] = {role: given.get(role) for role in ("user", "item", "time")}
         events = open_events(files, like=events, **options, **reading.text_options(run.settings))
         say(events)
-        if out is not None and out.exists() and any(map(out.samefile, events.paths)):
-            raise UserError(f"--out: {out} is one of the input files. Name another.")
+        prediction.check_is_no_input(out, events.paths)
         if unknown := len(events.item_ids) - len(model.events.item_ids):
             say(f"  note: {unknown:,} of these items are new to the run, and are left out")
     users = np.arange(len(events.lengths))
@@ -90,9 +89,11 @@ def recommend(
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(SCHEMA.names)
         for batch in model.recommendations(events, users, top, run.settings.keep_seen):
-            ids = (map(prediction.as_text, batch[name].to_pylist()) for name in ("user", "item"))
+            owners, items = (
+                map(prediction.as_text, batch[n].to_pylist()) for n in ("user", "item")
+            )
             ranks, scores = batch["rank"].to_pylist(), batch["score"].to_numpy().astype(str)
-            writer.writerows(zip(next(ids), ranks, next(ids), scores.tolist(), strict=True))
+            writer.writerows(zip(owners, ranks, items, scores.tolist(), strict=True))
             served += ranks.count(1)
     if served < len(users):
         say(

@@ -1,6 +1,6 @@
 """Each table's vectors beside their ids, as Parquet. A block at a time, so any size fits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from torch import nn
+from torch import Tensor, nn
 
 from ...models import EmbeddingTables, Table
 from ...models.integration import snapshot
@@ -47,24 +47,29 @@ def write(
 
 
 def _write_table(path: Path, tables: Any, table: Table, spellings: Path | None) -> None:
+    columns = {"feature": pa.string(), "id": pa.large_string(), "key": pa.int64()}
+    blocks = (
+        (block.columns, tables.read(table.name, block["key"].to_numpy()))
+        for block in _ids(tables, table, spellings)
+    )
+    write_file(path, columns, table.dim, blocks)
+
+
+def write_file(
+    path: Path, columns: dict[str, Any], dim: int, blocks: Iterable[tuple[list[Any], Tensor]]
+) -> None:
+    """Each block has an array for each of `columns`, and the rows of the last column, `vector`."""
     schema = pa.schema(
-        {
-            "feature": pa.string(),
-            "id": pa.large_string(),
-            "key": pa.int64(),
-            "vector": pa.list_(pa.float32(), table.dim),
-        },
-        metadata={"format_version": "1"},
+        {**columns, "vector": pa.list_(pa.float32(), dim)}, metadata={"format_version": "1"}
     )
     with (
         naming_file(path),
         open(path, "wb") as file,
         pq.ParquetWriter(file, schema, use_dictionary=["feature"]) as writer,
     ):
-        for block in _ids(tables, table, spellings):
-            rows = tables.read(table.name, block["key"].to_numpy()).numpy()
-            vectors = pa.FixedSizeListArray.from_arrays(pa.array(rows.ravel()), table.dim)
-            writer.write_batch(pa.record_batch([*block.columns, vectors], schema=schema))
+        for arrays, rows in blocks:
+            vectors = pa.FixedSizeListArray.from_arrays(pa.array(rows.numpy().ravel()), dim)
+            writer.write_batch(pa.record_batch([*arrays, vectors], schema=schema))
 
 
 def _ids(tables: EmbeddingTables, table: Table, spellings: Path | None) -> Iterator[Any]:
